@@ -1,0 +1,1 @@
+"""A service that streams prefetched, collated, rank-sharded batches to training jobs."""

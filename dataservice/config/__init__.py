@@ -1,0 +1,1 @@
+"""Specs, config files and the component registry."""

@@ -1,0 +1,1 @@
+"""Pipelines, the sample cache, worker pools and prefetch. No HTTP."""

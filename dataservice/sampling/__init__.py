@@ -1,0 +1,1 @@
+"""Which sample goes where: pure integers, no I/O."""

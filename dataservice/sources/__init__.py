@@ -1,0 +1,1 @@
+"""Datasets, read where they lie: one file a format."""

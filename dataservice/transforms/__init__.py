@@ -1,0 +1,1 @@
+"""Operations on samples and batches, and collation."""
