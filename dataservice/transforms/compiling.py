@@ -1,0 +1,36 @@
+"""How kernels are compiled, and the types in their signatures.
+
+Numba's cache watches only the file of the cached function. After editing a function that it calls, touch that file too.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import numba
+from numba import types
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True}
+
+
+def given(kind: Any, dimensions: int = 1) -> Any:
+    """The type of an array that is only read. A writable array passes for it, so one compilation serves both."""
+    return types.Array(kind, dimensions, "C", readonly=True)
+
+
+def inner(function: F) -> F:
+    """Make a function for other kernels to call. It is compiled only if one of them is not in the cache."""
+    return cast(F, numba.njit(no_cpython_wrapper=True, **_OPTIONS)(function))
+
+
+def entry(*arguments: Any) -> Callable[[F], F]:
+    """Compile a function for Python to call, or load it from Numba's cache."""
+
+    def decorate(function: F) -> F:
+        try:
+            return cast(F, numba.njit(arguments, cache=True, nogil=True, **_OPTIONS)(function))
+        except (RuntimeError, OSError):  # No directory can hold the cache.
+            return cast(F, numba.njit(arguments, nogil=True, **_OPTIONS)(function))
+
+    return decorate

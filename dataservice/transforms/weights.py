@@ -1,0 +1,85 @@
+"""The weights of Pillow's filters, along one axis."""
+
+import math
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dataservice.hashing import Indices
+from dataservice.transforms.compiling import inner
+from dataservice.transforms.simd import NARROW_BITS, WIDE_BITS
+from dataservice.transforms.view import BILINEAR, NEAREST, Axis
+
+NARROW_TAPS = 32
+"""The most taps for which sums of 16 bits are within a quarter of a grey level."""
+
+
+@inner
+def weigh(before: Axis, resized: int, after: Axis, filter: int, antialias: bool) -> tuple[Indices, NDArray[np.float64]]:
+    """Return the first source pixel that each output pixel blends, and the weights from there on, as taps × outputs.
+
+    The view `before` is resized to `resized` pixels, and `after` is the view of those. Neither may show padding.
+    """
+    length, count = before.size, after.size
+    scale = length / resized
+    stretch = scale if antialias and scale > 1 else 1.0
+    radius = (filter - 1) * stretch
+    taps = min(max(math.ceil(2 * radius), 1), length)
+    firsts, weights, centres = np.empty(count, np.int64), np.empty((taps, count)), np.empty(count)
+    origin = after.start + after.offset
+    if filter == NEAREST:
+        # Pillow adds the scale up pixel by pixel, and its rounding decides the ties.
+        centre = scale / 2
+        for pixel in range(max(origin, origin + after.step * (count - 1)) + 1):
+            i = (pixel - origin) * after.step
+            if 0 <= i < count:
+                firsts[i] = before.start + before.offset + before.step * min(int(centre), length - 1)
+                weights[0, i] = 1.0
+            centre += scale
+        return firsts, weights
+
+    lowest = before.start + before.offset - (length - 1 if before.step < 0 else 0)
+    for i in range(count):
+        centre = (origin + after.step * i + 0.5) * scale
+        centre = length - centre if before.step < 0 else centre
+        first = min(max(int(centre - radius + 0.5), 0), length - taps)
+        firsts[i], centres[i] = lowest + first, centre - first - 0.5
+    totals, shrink = np.empty(count), 1 / stretch
+    sharpness = -0.5 if antialias else -0.75  # Pillow's cubic, or that of torch and OpenCV.
+    for tap in range(taps):
+        for i in range(count):
+            x = abs(tap - centres[i]) * shrink
+            if filter == BILINEAR:
+                weight = 1 - x if x < 1 else 0.0
+            elif x < 1:
+                weight = ((sharpness + 2) * x - (sharpness + 3)) * x * x + 1
+            else:
+                weight = (((x - 5) * x + 8) * x - 4) * sharpness if x < 2 else 0.0
+            weights[tap, i] = weight
+            totals[i] = totals[i] + weight if tap else weight
+    for i in range(count):
+        totals[i] = 1 / totals[i]
+    for tap in range(taps):
+        for i in range(count):
+            weights[tap, i] *= totals[i]
+    return firsts, weights
+
+
+@inner
+def quantize(weights: NDArray[np.float64]) -> NDArray[np.int32]:
+    """Return the table that `blend_narrow` takes, or `blend_wide` past NARROW_TAPS. `weights` is used up."""
+    taps, count = weights.shape
+    narrow = taps <= NARROW_TAPS
+    one, repeat = (1 << NARROW_BITS, 0x10001) if narrow else (1 << WIDE_BITS, 1)
+    # Half a level rounds. Narrow sums also get back their 128 levels, and the half step that each product drops.
+    start = (257 << NARROW_BITS - 9) + taps // 2 if narrow else one // 2
+    table = np.empty((taps + 1, count), np.int32)
+    for i in range(count):
+        table[0, i] = start * repeat
+    for tap in range(taps):
+        for i in range(count):
+            weight = np.floor(weights[tap, i] * one + 0.5)
+            table[tap + 1, i] = (int(weight) & (0xFFFF if narrow else -1)) * repeat
+            if tap + 1 < taps:  # Passing the rounding error on keeps the sum at exactly one.
+                weights[tap + 1, i] += weights[tap, i] - weight * (1 / one)
+    return table
