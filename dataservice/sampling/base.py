@@ -156,13 +156,16 @@ class Sampler(Part):
         """Return the chain's order. If the chain is spooled, only its length is true, and it may be unknown."""
         setting = self.narrow(setting)
         below = Order.plain(setting.size) if self.child is None else self.child.plan(setting)
-        return None if below is None else self.pick(below, setting, self.key(setting)).over(below)
+        return None if below is None else self.over(below, setting)
 
     def stream(self, setting: Setting, epoch: int) -> Iterator[Any]:
         """Yield the chain's indices for one epoch."""
         setting = self.narrow(setting)
         below = self.below(setting, epoch)
-        return self.pick(below, setting, self.key(setting)).over(below).walk(epoch)
+        return self.over(below, setting).walk(epoch)
+
+    def over(self, below: Order, setting: Setting) -> Order:
+        return self.pick(below, setting, self.key(setting)).over(below)
 
     def below(self, setting: Setting, epoch: int) -> Order:
         """Return what this link picks from. A spooled child is read to its end."""

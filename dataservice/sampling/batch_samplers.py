@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from dataservice.config.specs import Tail
+from dataservice.hashing import Indices
 from dataservice.sampling.arguments import Count, Flag, Length, Rank, Seed, Size, WorldSize, checked
 from dataservice.sampling.base import Call, Sampler
 from dataservice.sampling.dealing import Dealing
@@ -105,7 +106,7 @@ class Dealt(Batching):
     def items(self, setting: Setting, epoch: int) -> Iterator[list[int]]:
         setting = self.narrow(setting)
         below, dealing, offset = self.below(setting, epoch), self.dealing(setting), 0 if epoch else self.start
-        order = self.pick(below, setting, self.key(setting)).over(below)
+        order = self.over(below, setting)
         while (end := dealing.advance(offset, order.length)) > offset:
             yield order.at(epoch, np.array(dealing.positions(offset, end)) % order.length).tolist()
             offset = end
@@ -169,8 +170,45 @@ class CyclicSampler(Dealt):
             raise ConfigError("CyclicSampler cannot cycle through no samples")
         return Order.shuffled(key, size, LONGEST) if self.shuffle else Order(LONGEST, lambda epoch, at: at % size, True)
 
+    def over(self, below: Order, setting: Setting) -> Order:
+        if below.fixed:
+            return super().over(below, setting)
+        picked = self.pick(below, setting, self.key(setting))
+
+        # Each pass takes a new epoch of a random child, or what it did not draw at first would never come.
+        def at(epoch: int, positions: Indices) -> Indices:
+            numbers, rows = positions // below.length, picked.at(epoch, positions)
+            for number in np.unique(numbers).tolist():
+                inside = numbers == number
+                rows[inside] = below.at((epoch << 32) + number, rows[inside])
+            return rows
+
+        return Order(LONGEST, at)
+
     def stream(self, setting: Setting, epoch: int) -> Iterator[int]:
-        return Sampler.stream(self, setting, epoch)
+        if not self.is_spooled():
+            yield from Sampler.stream(self, setting, epoch)
+            return
+        for number in itertools.count(epoch << 32):
+            rows = super().stream(setting, number) if not self.shuffle else self._shuffled_pass(setting, number)
+            if (first := next(rows, None)) is None:
+                raise ConfigError("CyclicSampler cannot cycle through no samples")
+            yield first
+            yield from rows
+
+    def _shuffled_pass(self, setting: Setting, epoch: int) -> Iterator[int]:
+        below = self.below(self.narrow(setting), epoch)
+        return super().pick(below, setting, self.key(setting)).over(below).walk(epoch)
+
+    def items(self, setting: Setting, epoch: int) -> Iterator[list[int]]:
+        if not self.is_spooled():
+            return super().items(setting, epoch)
+        rows, dealing = (
+            itertools.islice(self.stream(setting, epoch), 0 if epoch else self.start, None),
+            self.dealing(setting),
+        )
+        own = dealing.positions(0, dealing.global_batch)
+        return (list(itertools.islice(rows, dealing.global_batch))[own.start : own.stop] for _ in itertools.count())
 
 
 class SingleRoundSampler(Dealt):

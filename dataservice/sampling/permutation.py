@@ -3,8 +3,10 @@
 import functools
 import math
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from dataservice import hashing
 from dataservice.hashing import Indices, Keys
@@ -17,7 +19,7 @@ _TINY_ROUNDS = 24
 _TABULATED_SIDE = 1 << 17
 _CHUNK = 1 << 10
 
-Shift = Callable[[int, Indices, Indices | slice], Indices]
+Shift = Callable[[int, Indices, Indices | slice], NDArray[np.signedinteger[Any]]]
 
 
 def below(keys: Keys, bound: Indices | int) -> Indices:
