@@ -114,7 +114,7 @@ class RandomErasing(_Finished):
     def step(self, shape: tuple[int, ...], keys: Keys) -> Step:
         check_channels_first("RandomErasing", shape)
         check_channels("RandomErasing", () if self.value == "random" else (len(self.value),), shape)
-        boxes = [self._box(*shape[-2:], Draws(key)) for key in keys.tolist()]
+        boxes = [self._box(shape[-2], shape[-1], Draws(key)) for key in keys.tolist()]
         step = {"op": "erase", "value": self.value, "boxes": np.array(boxes, np.int32).reshape(-1, 4)}
         return {**step, "keys": hashing.derive(keys, 64)} if self.value == "random" else step
 

@@ -14,7 +14,9 @@ _ODD = np.uint64(0xD6E8FEB86659FD93)
 
 def _scattered(key: int, count: int) -> Array:
     values: Array = (np.arange(1, count + 1, dtype=np.uint64) * _ODD + np.uint64(key)) * _ODD
-    return (values ^ values >> np.uint64(32)) * _ODD
+    values ^= values >> np.uint64(32)
+    values *= _ODD
+    return values
 
 
 @functools.cache
