@@ -11,7 +11,7 @@ import numpy as np
 from dataservice_client.errors import ConfigError
 from dataservice_client.wire import Array
 
-FIELDS = frozenset({"boxes", "polygons", "mask", "masks"})
+FIELDS = frozenset({"boxes", "polygons", "text_polys", "mask", "masks"})
 
 
 def annotated(sample: Any) -> bool:
@@ -22,8 +22,8 @@ def move(sample: Any, matrix: Array, size: tuple[int, int]) -> Any:
     """Return `sample` with its annotations moved onto an image of `size` (height, width), or itself if it has none.
 
     The 2×3 `matrix` takes (x, y, 1) in the old image to (x, y) in the new. A box becomes the box around its moved
-    corners, clipped to the image, and is kept even if that leaves it empty. Polygons are not clipped. Masks take the
-    nearest pixel, and 0 outside.
+    corners, clipped to the image, and is kept even if that leaves it empty. `polygons` and `text_polys` are not
+    clipped. Masks take the nearest pixel, and 0 outside.
     """
     if not annotated(sample):
         return sample
@@ -34,15 +34,15 @@ def move_shapes(sample: Mapping[str, Any], matrix: Array, size: tuple[int, int])
     """Do as `move` does, to the boxes and polygons alone."""
     moved = dict(sample)
     if (boxes := sample.get("boxes")) is not None:
-        boxes = _coordinates("boxes", boxes, 4)
-        corners = _apply(matrix, boxes[..., [[0, 1], [2, 1], [2, 3], [0, 3]]])
+        corners = _apply(matrix, _coordinates("boxes", boxes, 4)[..., [[0, 1], [2, 1], [2, 3], [0, 3]]])
         around = np.concatenate([corners.min(-2), corners.max(-2)], -1)
         moved["boxes"] = _like(boxes, around.clip(0, size[::-1] * 2))
-    if (polygons := sample.get("polygons")) is not None:
-        ragged = isinstance(polygons, list | tuple)
-        parts = [_coordinates("polygons", part, 2) for part in (polygons if ragged else [polygons])]
-        parts = [_like(part, _apply(matrix, part)) for part in parts]
-        moved["polygons"] = parts if ragged else parts[0]
+    for name in ("polygons", "text_polys"):
+        if (polygons := sample.get(name)) is not None:
+            ragged = isinstance(polygons, list | tuple)
+            parts = polygons if ragged else [polygons]
+            parts = [_like(part, _apply(matrix, _coordinates(name, part, 2))) for part in parts]
+            moved[name] = parts if ragged else parts[0]
     return moved
 
 
@@ -61,7 +61,10 @@ def map_masks(sample: Mapping[str, Any], change: Callable[[Array], Array]) -> di
 
 
 def _coordinates(name: str, value: Any, width: int) -> Array:
-    array: Array = np.asarray(value)
+    try:
+        array: Array = np.asarray(value)
+    except ValueError:
+        raise ConfigError(f"the field {name!r} must hold rows of {width} numbers, but its rows differ") from None
     if array.shape == (0,):
         return array.reshape(0, width)
     if array.dtype.kind not in "iuf" or array.shape[-1:] != (width,):
@@ -75,11 +78,14 @@ def _apply(matrix: Array, points: Array) -> Array:
     return moved
 
 
-def _like(original: Array, moved: Array) -> Array:
-    if original.dtype.kind != "f":
-        bounds = np.iinfo(original.dtype)
-        moved = np.rint(moved).clip(bounds.min, bounds.max)
-    return moved.astype(original.dtype)
+def _like(original: Any, moved: Array) -> Any:
+    """Return lists for lists, and otherwise an array of the original's dtype."""
+    if isinstance(original, list | tuple):
+        return moved.tolist()
+    dtype = np.asarray(original).dtype
+    if dtype.kind != "f":
+        moved = np.rint(moved).clip(np.iinfo(dtype).min, np.iinfo(dtype).max)
+    return moved.astype(dtype)
 
 
 def _warp(masks: Array, matrix: Array, size: tuple[int, int]) -> Array:

@@ -1,13 +1,14 @@
-"""How kernels are compiled, and the types in their signatures.
+"""How kernels are compiled and cached."""
 
-Numba's cache watches only the file of the cached function. After editing a function that it calls, touch that file too.
-"""
-
-from collections.abc import Callable
+import inspect
+from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
 from numba import types
+
+from dataservice import hashing
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -24,10 +25,15 @@ def inner(function: F) -> F:
     return cast(F, numba.njit(no_cpython_wrapper=True, **_OPTIONS)(function))
 
 
-def entry(*arguments: Any) -> Callable[[F], F]:
-    """Compile a function for Python to call, or load it from Numba's cache."""
+def entry(*arguments: Any, uses: Sequence[Any] = ()) -> Callable[[F], F]:
+    """Compile a function for Python to call, or load it from Numba's cache.
+
+    The cache watches only the function's own file, so `uses` lists the other modules whose code it includes.
+    """
 
     def decorate(function: F) -> F:
+        sources = [Path(inspect.getfile(module)).read_bytes() for module in uses]
+        function.__qualname__ += f"_{hashing.digest(*sources)}"
         try:
             return cast(F, numba.njit(arguments, cache=True, nogil=True, **_OPTIONS)(function))
         except (RuntimeError, OSError):  # No directory can hold the cache.

@@ -3,12 +3,22 @@
 import numpy as np
 
 from dataservice.transforms.compiling import inner
-from dataservice.transforms.simd import BLOCK, mover
+from dataservice.transforms.simd import BLOCK, LANES, mover, prefetch
 from dataservice.transforms.view import CONSTANT, EDGE, REFLECT, Axis
 from dataservice_client.wire import Bytes
 
-_move, _mirror_grey, _mirror_colour = mover(1, False, False), mover(1, True, False), mover(3, True, False)
-_move_colour, _split, _mirror_and_split = mover(3, False, False), mover(3, False, True), mover(3, True, True)
+SMALL_BYTES = 8192
+"""The caller fetches images up to this size ahead, whole. Of larger ones, `copy` fetches rows ahead."""
+
+_COPY, _MIRROR_GREY, _MIRROR_COLOUR, _SPLIT, _MIRROR_AND_SPLIT = range(5)
+_move = mover((1, False, False), (1, True, False), (3, True, False), (3, False, True), (3, True, True))
+_ROWS_AHEAD = 6
+
+
+@inner
+def padded(axis: Axis) -> bool:
+    end = axis.offset + axis.step * (axis.size - 1)
+    return min(axis.offset, end) < 0 or max(axis.offset, end) >= axis.extent
 
 
 @inner
@@ -28,6 +38,22 @@ def _locate(axis: Axis, border: int, pixel: int) -> int:
 
 
 @inner
+def _paint(fill: Bytes, pixels: int, planar: bool, out: Bytes, to: int) -> None:
+    channels, grey = len(fill), True
+    for channel in range(channels):
+        grey &= fill[channel] == fill[0]
+    planes, run = (1, pixels * channels) if grey else (channels, pixels)
+    for channel in range(planes):
+        value = fill[channel]
+        if grey or planar:
+            for i in range(run):
+                out[np.uint64(to + channel * run + i)] = value
+        else:
+            for i in range(run):
+                out[np.uint64(to + channel + i * channels)] = value
+
+
+@inner
 def copy(
     source: Bytes,
     start: int,
@@ -42,34 +68,45 @@ def copy(
     to: int,
 ) -> None:
     """Write at `out[to]` a view of the image at `source[start]`, whose rows are `pitch` apart."""
-    height, width = ys.size, xs.size
+    height, width, mirrored = ys.size, xs.size, xs.step < 0
     pixel_step, channel_step = (1, height * width) if planar else (channels, 1)
-    low = -xs.offset if xs.step > 0 else xs.offset - xs.extent + 1
-    low, high = max(low, 0), min(low + xs.extent, width)  # The columns that are not padding.
-    if high - low < BLOCK or not (channels == 1 or channels == 3):
+    if border == CONSTANT and (padded(ys) or padded(xs)):
+        _paint(fill, height * width, planar, out, to)
+    low = xs.offset - xs.extent + 1 if mirrored else -xs.offset
+    low, high = min(max(low, 0), width), max(min(low + xs.extent, width), 0)  # The columns that are not padding.
+
+    way, count = -1, high - low
+    if not mirrored and (channels == 1 or not planar):
+        way, count = _COPY, count * channels
+    elif channels == 1:
+        way = _MIRROR_GREY
+    elif channels == 3:
+        way = (_MIRROR_AND_SPLIT if mirrored else _SPLIT) if planar else _MIRROR_COLOUR
+    if way < 0 or count < BLOCK:
         low = high = 0
-    mirrored = xs.step < 0
-    for y in range(height):
-        row, out_row = _locate(ys, border, y), to + y * width * pixel_step
-        skip_from, skip_to = (low, high) if row >= 0 else (0, 0)
-        for x in range(skip_from, skip_to, BLOCK):
-            x = min(x, high - BLOCK)
-            read = start + row * pitch + (xs.start + xs.offset + (-x - BLOCK + 1 if mirrored else x)) * channels
-            write = out_row + x * pixel_step
-            if channels == 1:
-                (_mirror_grey(source, read, out, write, 0) if mirrored else _move(source, read, out, write, 0))
-            elif planar and mirrored:
-                _mirror_and_split(source, read, out, write, channel_step)
-            elif planar:
-                _split(source, read, out, write, channel_step)
-            elif mirrored:
-                _mirror_colour(source, read, out, write, 0)
-            else:
-                _move_colour(source, read, out, write, 0)
-        for i in range(width - (skip_to - skip_from)):
-            x = i if i < skip_from else i + skip_to - skip_from
-            column = _locate(xs, border, x) if row >= 0 else -1
-            read, write = start + row * pitch + column * channels, out_row + x * pixel_step
-            for channel in range(channels):
-                value = source[np.uint64(read + channel)] if column >= 0 else fill[channel]
-                out[np.uint64(write + channel * channel_step)] = value
+    else:
+        left = start + (xs.start + xs.offset + (1 - high if mirrored else low)) * channels
+        fetched = (high - low) * channels + LANES if height * pitch > SMALL_BYTES else 0
+        for y in range(height):
+            row = _locate(ys, border, y)
+            if row >= 0:
+                for column in range(0, fetched, LANES):
+                    prefetch(source, left + (row + _ROWS_AHEAD * ys.step) * pitch + column)
+                _move(way, source, left + row * pitch, count, out, to + (y * width + low) * pixel_step, channel_step)
+
+    # The other columns go a byte at a time, in bands of rows that stay in the cache.
+    if border == CONSTANT and low < high:
+        return
+    for top in range(0, height, LANES):
+        for i in range(width - (high - low)):
+            x = i if i < low else i + high - low
+            column = _locate(xs, border, x)
+            for y in range(top, min(top + LANES, height) if column >= 0 else top):
+                row = _locate(ys, border, y)
+                read, write = start + row * pitch + column * channels, to + (y * width + x) * pixel_step
+                if row >= 0 and channels == 3:
+                    for channel in range(3):
+                        out[np.uint64(write + channel * channel_step)] = source[np.uint64(read + channel)]
+                elif row >= 0:
+                    for channel in range(channels):
+                        out[np.uint64(write + channel * channel_step)] = source[np.uint64(read + channel)]

@@ -9,8 +9,7 @@ from numpy.typing import NDArray
 
 from dataservice.hashing import Indices
 from dataservice.transforms.compiling import inner
-from dataservice.transforms.simd import BLOCK, LANES, blend_narrow, blend_wide, prefetch, transpose
-from dataservice.transforms.weights import NARROW_TAPS
+from dataservice.transforms.simd import BLOCK, LANES, blend, prefetch, transpose
 from dataservice_client.wire import Bytes
 
 Table = NDArray[np.int32]
@@ -46,7 +45,8 @@ def resample(
     span = (max(lefts[0], lefts[-1]) + taps_across - left) * channels
     start += top * pitch + left * channels
     planes, run = (channels, width) if planar else (1, width * channels)
-    pixel_step, channel_step = (LANES, width * LANES) if planar else (channels * LANES, LANES)
+    pixel = channels * LANES
+    pixel_step, spacing = (LANES, width) if planar else (pixel, 1)
     line = _whole_vectors(width * channels)
 
     # The scratch holds a transposed strip, its blended columns, every row at its new width, and one spare vector.
@@ -82,13 +82,8 @@ def resample(
                     ahead, fetched, ahead_rows = ahead + ahead_pitch, 0, ahead_rows - 1
                     if not ahead_rows:
                         break
-            column = columns + (lefts[x] - left) * channels * LANES
-            for channel in range(channels):
-                read, write = column + channel * LANES, blended + x * pixel_step + channel * channel_step
-                if taps_across <= NARROW_TAPS:
-                    blend_narrow(scratch, read, channels * LANES, across, x, width, taps_across, scratch, write)
-                else:
-                    blend_wide(scratch, read, channels * LANES, across, x, width, taps_across, scratch, write)
+            read, write = columns + (lefts[x] - left) * pixel, blended + x * pixel_step
+            blend(scratch, read, pixel, pixel, across, x, width, taps_across, scratch, write, spacing)
 
         for column in range(0, line, LANES):
             for row in range(0, min(rows, LANES), BLOCK):
@@ -102,13 +97,9 @@ def resample(
             written += 1
             for plane in range(planes):
                 row, out_row = resized + (tops[y] - top) * line + plane * run, to + (plane * height + y) * run
-                for column in range(0, run, LANES):
-                    column = max(min(column, run - LANES), 0)
-                    target, write = (out, out_row + column) if run >= LANES else (scratch, spare)
-                    if taps_down <= NARROW_TAPS:
-                        blend_narrow(scratch, row + column, line, down, y, height, taps_down, target, write)
-                    else:
-                        blend_wide(scratch, row + column, line, down, y, height, taps_down, target, write)
-                if run < LANES:
+                if run >= LANES:
+                    blend(scratch, row, line, run, down, y, height, taps_down, out, out_row, 1)
+                else:
+                    blend(scratch, row, line, LANES, down, y, height, taps_down, scratch, spare, 1)
                     for column in range(run):
                         out[np.uint64(out_row + column)] = scratch[np.uint64(spare + column)]

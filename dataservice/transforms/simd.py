@@ -4,7 +4,9 @@ LLVM splits each vector to fit the CPU, and all arithmetic is on integers, so ev
 is named by a flat array and an index. Nothing here checks bounds.
 """
 
-from collections.abc import Callable, Iterable
+import contextlib
+import functools
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from llvmlite import ir
@@ -15,11 +17,14 @@ from numba.extending import intrinsic
 LANES = 64
 """The bytes in a vector."""
 BLOCK = 16
-"""The columns that `transpose` takes, and the pixels that a `mover` moves."""
+"""The columns that `transpose` takes, and the pixels that a `mover` moves at once."""
+NARROW_TAPS = 32
+"""The most taps that `blend` sums in 16 bits, which is good to a quarter of a grey level. More take 32 bits."""
 NARROW_BITS, WIDE_BITS = 14, 22
-"""The binary places in the weights of `blend_narrow` and `blend_wide`."""
+"""The binary places in the weights of those two cases. A narrow weight is written twice, to fill 32 bits."""
 
-_BYTE, _INT = ir.IntType(8), ir.IntType(32)
+_UNROLLED_TAPS = range(2, 7)
+_INT = ir.IntType(32)
 
 
 class _Code:
@@ -29,7 +34,6 @@ class _Code:
         self.b = builder
 
     def at(self, pointer: Any, index: Any, times: int = 1) -> Any:
-        index = ir.IntType(64)(index) if isinstance(index, int) else index
         return self.b.gep(pointer, [self.b.mul(index, index.type(times))])
 
     def load(self, pointer: Any, count: int, bits: int = 8) -> Any:
@@ -45,8 +49,12 @@ class _Code:
     def join(self, first: Any, second: Any) -> Any:
         return self.shuffle(first, second, range(2 * first.type.count))
 
-    def cast(self, vector: Any, bits: int) -> Any:
-        return self.b.bitcast(vector, _lanes(bits))
+    @contextlib.contextmanager
+    def cover(self, length: Any, size: int) -> Iterator[Any]:
+        """Loop over the starts of pieces of `size` that cover `length`. The last overlaps the one before it."""
+        b, last = self.b, self.b.sub(length, length.type(size))
+        with cgutils.for_range_slice(b, length.type(0), length, length.type(size)) as (start, _):
+            yield b.select(b.icmp_signed("<", start, last), start, last)
 
     def clamp(self, vector: Any, high: int) -> Any:
         for comparison, bound in (("<", _all(vector.type, 0)), (">", _all(vector.type, high))):
@@ -124,51 +132,77 @@ def _wide_products(code: _Code, pixels: Any, weight: Any) -> list[Any]:
     return [b.mul(b.and_(b.lshr(pixels, _all(kind, shift)), _all(kind, 0xFF)), weight) for shift in (0, 8, 16, 24)]
 
 
-def _blender(bits: int, places: int, products: Callable[[_Code, Any, Any], list[Any]]) -> Any:
-    def blend(code: _Code, source: Any, start: Any, pitch: Any, table: Any, entry: Any, *rest: Any) -> None:
-        """Write to `out[to]` the weighted sum of `taps` vectors that lie `pitch` apart.
-
-        `table[entry]` starts the sum. The weights follow it, `stride` apart. Each fills 32 bits, by repeating if need be.
-        """
-        (stride, taps, out, to), b = rest, code.b
-        source, table = code.at(source, start), code.at(table, entry)
-
-        def spread(pointer: Any) -> Any:
-            value = code.load(pointer, 1, 32)
-            return code.cast(code.shuffle(value, value, [0] * (LANES // 4)), bits)
-
-        sums = [cgutils.alloca_once_value(b, spread(table)) for _ in range(bits // 8)]
-        with cgutils.for_range(b, taps) as loop:
-            pixels = code.load(code.at(source, b.mul(loop.index, pitch)), LANES * 8 // bits, bits)
-            weight = spread(code.at(table, b.mul(b.add(loop.index, taps.type(1)), stride)))
-            for total, product in zip(sums, products(code, pixels, weight), strict=True):
-                b.store(b.add(b.load(total), product), total)
-        kind = _lanes(bits)
-        result = _all(kind, 0)
-        for index, total in enumerate(sums):
-            level = b.lshr(code.clamp(b.load(total), (256 << places) - 1), _all(kind, places))
-            result = b.or_(result, b.shl(level, _all(kind, 8 * index)))
-        code.store(result, code.at(out, to))
-
-    return _operation(blend)
+def _pack(code: _Code, sums: list[Any], places: int) -> Any:
+    """Turn sums with `places` binary places back into the bytes of one vector."""
+    b, kind = code.b, sums[0].type
+    levels = [b.lshr(code.clamp(total, (256 << places) - 1), _all(kind, places)) for total in sums]
+    return functools.reduce(b.or_, (b.shl(level, _all(kind, 8 * index)) for index, level in enumerate(levels)))
 
 
-blend_narrow = _blender(16, NARROW_BITS - 8, _narrow_products)
-blend_wide = _blender(32, WIDE_BITS, _wide_products)
+@_operation
+def blend(code: _Code, source: Any, start: Any, pitch: Any, length: Any, *rest: Any) -> None:
+    """Write the weighted sum of `taps` rows, each of `length` bytes, which is at least LANES.
+
+    The arguments are source, start, pitch, length; table, entry, stride, taps; out, to, spacing. `table[entry]` starts
+    the sum, and the weights follow it, `stride` apart. The vector from byte i goes to `out[to + i * spacing]`.
+    """
+    (table, entry, stride, taps, out, to, spacing), b = rest, code.b
+    source, table, out, number = code.at(source, start), code.at(table, entry), code.at(out, to), taps.type
+
+    def emit(bits: int, places: int, multiply: Callable[..., list[Any]], unrolled: int = 0) -> None:
+        def spread(tap: Any) -> Any:
+            value = code.load(code.at(table, b.mul(b.add(tap, number(1)), stride)), 1, 32)
+            return b.bitcast(code.shuffle(value, value, [0] * (LANES // 4)), _lanes(bits))
+
+        initial, weights = spread(number(-1)), [spread(number(tap)) for tap in range(unrolled)]
+        with code.cover(length, LANES) as column:
+            sums = [cgutils.alloca_once_value(b, initial) for _ in range(bits // 8)]
+
+            def add(tap: Any, weight: Any) -> None:
+                pixels = code.load(code.at(source, b.add(column, b.mul(tap, pitch))), LANES * 8 // bits, bits)
+                for total, product in zip(sums, multiply(code, pixels, weight), strict=True):
+                    b.store(b.add(b.load(total), product), total)
+
+            for tap, weight in enumerate(weights):
+                add(number(tap), weight)
+            if not unrolled:
+                with cgutils.for_range(b, taps) as loop:
+                    add(loop.index, spread(loop.index))
+            code.store(_pack(code, [b.load(total) for total in sums], places), code.at(out, b.mul(column, spacing)))
+
+    done = b.append_basic_block()
+    for unrolled in _UNROLLED_TAPS:
+        with b.if_then(b.icmp_signed("==", taps, number(unrolled))):
+            emit(16, NARROW_BITS - 8, _narrow_products, unrolled)
+            b.branch(done)
+    with b.if_else(b.icmp_signed("<=", taps, number(NARROW_TAPS))) as (narrow, wide):
+        with narrow:
+            emit(16, NARROW_BITS - 8, _narrow_products)
+        with wide:
+            emit(32, WIDE_BITS, _wide_products)
+    b.branch(done)
+    b.position_at_end(done)
 
 
-def mover(channels: int, mirrored: bool, planar: bool) -> Any:
-    """Make an operation that copies BLOCK pixels: in reverse if `mirrored`, and to separate planes if `planar`."""
-    order = range(BLOCK)[::-1] if mirrored else range(BLOCK)
+def mover(*ways: tuple[int, bool, bool]) -> Any:
+    """Make an operation that copies a row of at least BLOCK pixels, in the way whose number it is given.
 
-    def move(code: _Code, source: Any, start: Any, out: Any, to: Any, plane: Any) -> None:
-        pixels, out = code.load(code.at(source, start), BLOCK * channels), code.at(out, to)
-        if planar:
-            for channel in range(channels):
-                picks = (pixel * channels + channel for pixel in order)
-                code.store(code.shuffle(pixels, pixels, picks), code.at(out, plane, channel))
-        else:
-            picks = (pixel * channels + channel for pixel in order for channel in range(channels))
-            code.store(code.shuffle(pixels, pixels, picks), out)
+    A way is the number of channels, whether to mirror the row, and whether to split it into planes `plane` apart.
+    """
+
+    def move(code: _Code, way: Any, source: Any, start: Any, count: Any, out: Any, to: Any, plane: Any) -> None:
+        b, source, out = code.b, code.at(source, start), code.at(out, to)
+        last = b.sub(count, count.type(BLOCK))
+        for number, (channels, mirrored, planar) in enumerate(ways):
+            order = range(BLOCK)[::-1] if mirrored else range(BLOCK)
+            picks = [pixel * channels + channel for pixel in order for channel in range(channels)]
+            with b.if_then(b.icmp_signed("==", way, way.type(number))), code.cover(count, BLOCK) as x:
+                pixels = code.load(code.at(source, b.sub(last, x) if mirrored else x, channels), BLOCK * channels)
+                if planar:
+                    for channel in range(channels):
+                        part = code.shuffle(pixels, pixels, picks[channel::channels])
+                        code.store(part, code.at(code.at(out, x), plane, channel))
+                else:
+                    code.store(code.shuffle(pixels, pixels, picks), code.at(out, x, channels))
 
     return _operation(move)

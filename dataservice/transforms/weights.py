@@ -7,11 +7,8 @@ from numpy.typing import NDArray
 
 from dataservice.hashing import Indices
 from dataservice.transforms.compiling import inner
-from dataservice.transforms.simd import NARROW_BITS, WIDE_BITS
+from dataservice.transforms.simd import NARROW_BITS, NARROW_TAPS, WIDE_BITS
 from dataservice.transforms.view import BILINEAR, NEAREST, Axis
-
-NARROW_TAPS = 32
-"""The most taps for which sums of 16 bits are within a quarter of a grey level."""
 
 
 @inner
@@ -57,6 +54,10 @@ def weigh(before: Axis, resized: int, after: Axis, filter: int, antialias: bool)
                 weight = (((x - 5) * x + 8) * x - 4) * sharpness if x < 2 else 0.0
             weights[tap, i] = weight
             totals[i] = totals[i] + weight if tap else weight
+    if not antialias:  # Taps past an edge repeat it. Pillow drops them, and scales up the rest.
+        for i in range(count):
+            weights[0 if 2 * centres[i] < taps - 1 else taps - 1, i] += 1 - totals[i]
+        return firsts, weights
     for i in range(count):
         totals[i] = 1 / totals[i]
     for tap in range(taps):
@@ -67,7 +68,7 @@ def weigh(before: Axis, resized: int, after: Axis, filter: int, antialias: bool)
 
 @inner
 def quantize(weights: NDArray[np.float64]) -> NDArray[np.int32]:
-    """Return the table that `blend_narrow` takes, or `blend_wide` past NARROW_TAPS. `weights` is used up."""
+    """Return the table that `simd.blend` takes. `weights` is used up."""
     taps, count = weights.shape
     narrow = taps <= NARROW_TAPS
     one, repeat = (1 << NARROW_BITS, 0x10001) if narrow else (1 << WIDE_BITS, 1)
