@@ -1,11 +1,15 @@
 """`--set dotted.key=value`."""
 
+import inspect
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from dataservice.config import yaml_files
+from dataservice.config.builder_specs import builder_name
+from dataservice.config.code import Code
 from dataservice.config.document import SECTIONS, Document, Keys, dotted, merged, walk
+from dataservice.config.naming import builtin, target_key
 from dataservice.config.specs import unknown
 from dataservice_client.errors import ConfigError
 
@@ -37,36 +41,36 @@ class Override:
             raise ConfigError(f"{title}: write dotted.key=value")
         return cls(title, keys, _value(value.strip(), title), key.startswith("+"))
 
-    def apply(self, document: Document) -> None:
-        """Set the value. A key may be new only after `+`, or where a later check knows all the valid keys."""
-        holder: Any = document.tree
+    def apply(self, document: Document, code: Code) -> None:
+        """Set the value. A key may be new only after `+`, or if it is a valid one that the config leaves out."""
+        holders: list[Any] = [document.tree]
         done: Keys = ()
         rest = self.keys
         while True:
-            key, rest = self._next_key(document, holder, done, rest)
-            done = (*done, key)
+            key, rest = self._next_key(document, holders, done, rest, code)
+            holder, done = holders[-1], (*done, key)
             old = holder.get(key) if isinstance(holder, dict) else holder[key]
             if not rest:
                 break
             if old is None:
                 holder[key] = {}
                 document.places[done] = self.title
-            elif isinstance(old, str) and rest[0] == "args" and done[-1] != "dataset" and "${" not in old:
+            elif isinstance(old, str) and rest[0] == "args" and key != "dataset" and "${" not in old:
                 holder[key] = {"type": old}
             elif not isinstance(old, dict | list):
                 raise ConfigError(f"{self.title}: {dotted(done)} is {old!r}, which has no part {rest[0]!r}")
-            holder = holder[key]
-        if isinstance(old, dict) and isinstance(self.value, dict):
+            holders.append(holder[key])
+        if isinstance(old, dict) and isinstance(self.value, dict) and not self.value.keys() & {"type", "_target_"}:
             for name, value in self.value.items():
-                self._next_key(document, old, done, (str(name),))
-                document.places |= {keys: self.title for keys, _ in walk(value, (*done, name))}
+                replace(self, keys=(*self.keys, str(name)), value=value).apply(document, code)
         else:
+            holder[key] = merged(old, self.value)
             document.places |= {keys: self.title for keys, _ in walk(self.value, done)}
-        holder[key] = merged(old, self.value)
 
     def _next_key(
-        self, document: Document, holder: Any, done: Keys, rest: tuple[str, ...]
+        self, document: Document, holders: list[Any], done: Keys, rest: tuple[str, ...], code: Code
     ) -> tuple[Any, tuple[str, ...]]:
+        holder = holders[-1]
         if isinstance(holder, list):
             if not re.fullmatch(r"-?[0-9]{1,18}", rest[0]) or not -len(holder) <= int(rest[0]) < len(holder):
                 raise ConfigError(
@@ -77,18 +81,34 @@ class Override:
         for end in range(len(rest), 0, -1):  # Names may hold dots.
             if (name := ".".join(rest[:end])) in names:
                 return names[name], rest[end:]
-        if self.adds or _is_checked_later((*done, rest[0])):
+        if self.adds or _may_be_new(holders, (*done, rest[0]), code):
             return rest[0], rest[1:]
-        elsewhere = [keys for keys, _ in walk(document.tree) if keys[-len(rest) :] == rest]
-        cause = f"did you mean {dotted(elsewhere[0])}?" if elsewhere else None
-        cause = f"unknown key {rest[0]!r}; {cause}" if cause else unknown("key", rest[0], names)
-        raise ConfigError(f"{self.title}: {cause} (a leading + adds a new one)")
+        cause = unknown("key", rest[0], names)
+        if elsewhere := [keys for keys, _ in walk(document.tree) if keys[-len(rest) :] == rest]:
+            cause = f"unknown key {rest[0]!r}; did you mean {dotted(elsewhere[0])}?"
+        raise ConfigError(f"{self.title}: {cause} (a leading + adds a new key)")
 
 
-def _is_checked_later(keys: Keys) -> bool:
-    if keys[0] not in (*SECTIONS, "dataloader", "dataset"):
-        return keys == ("project_root",)
-    if len(keys) <= 2:
-        return keys in [("pools", "default"), *((name,) for name in SECTIONS)]
-    # The check knows a component's arguments, but not the keys of a mapping inside one.
-    return "args" not in keys[:-2] or keys[-2] == "args" or isinstance(keys[-2], int)
+def _may_be_new(holders: list[Any], keys: Keys, code: Code) -> bool:
+    """Whether the key is known to be valid, or will be checked with the rest of the config."""
+    match keys:
+        case ("project_root",) | ("pools", "default"):
+            return True
+        case (section,):
+            return section in SECTIONS
+        case (section, *_) if section not in (*SECTIONS, "dataloader", "dataset"):
+            return False
+        case ("loaders" | "pools" | "dataset", _, _) | ("loaders", _, "pack", _) | ("dataset", _, "loader", _):
+            return True
+    holder, outer = holders[-1], holders[-2]
+    if target_key(holder) == "type" or (not holder and keys[-1] in ("type", "_target_")):
+        return keys[-1] in ("type", "args", "_target_")
+    target = outer["type"] if keys[-2] == "args" and target_key(outer) == "type" else holder.get("_target_")
+    if target is None:
+        return keys[0] == "dataloader" and len(keys) == 3
+    if builtin(target) or builder_name(target):
+        return True
+    try:
+        return keys[-1] in inspect.signature(code.load(target) if isinstance(target, str) else target).parameters
+    except Exception:  # Opening the dataset will say what is wrong with its code.
+        return False

@@ -30,7 +30,7 @@ class _Loader(yaml.SafeLoader):
 
 
 for _name, _pattern in _SCALARS.items():
-    _Loader.add_implicit_resolver(_TAG + _name, re.compile(rf"(?:{_pattern})\Z"), None)  # type: ignore[no-untyped-call]
+    _Loader.add_implicit_resolver(_TAG + _name, re.compile(rf"(?:{_pattern})\Z"), None)
 
 
 class _Reader:
@@ -73,9 +73,7 @@ class _Reader:
             if key_node.tag == _TAG + "merge":
                 parents = value_node.value if isinstance(value_node, yaml.SequenceNode) else [value_node]
                 for parent in parents:
-                    if not isinstance(parent, yaml.MappingNode) or parent.end_mark.index > key_node.start_mark.index > (
-                        parent.start_mark.index - 1
-                    ):
+                    if not isinstance(parent, yaml.MappingNode) or parent is node:
                         raise ConfigError(f"{self.place(key_node)}: `<<` takes other mappings")
                     inherited = self.value(parent, keys) | inherited
                 continue

@@ -1,0 +1,1 @@
+"""The operations of text detection, as DBNet names them."""
