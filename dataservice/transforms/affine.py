@@ -63,6 +63,8 @@ class Warp:
         height, width = size or image.shape[:2]
         if len(self.fill) not in (1, math.prod(image.shape[2:])):
             raise ConfigError(f"{self.name}: fill has {len(self.fill)} values, but the image is {image.shape}")
+        if image.dtype.kind == "u" and not 0 <= min(self.fill) <= max(self.fill) < 256**image.itemsize:
+            raise ConfigError(f"{self.name}: fill is {self.fill}, which an image of {image.dtype} cannot hold")
         limits.check("the side of an image to warp", max(*image.shape[:2], height, width), _MAX_SOURCE_SIDE)
         a, b, x, c, d, y = matrix
         # OpenCV puts pixels' centres on whole numbers. The nudge makes a tie go to the later pixel, not the even one.

@@ -63,12 +63,13 @@ class PadCollate(_Joining):
     and the rest is collated by default.
 
     `fields` pads only the fields with those names or positions. `listed` leaves fields as lists of their samples'
-    values. `pad_value` is a number, or a number for each field by name; unless named, `labels` pads with -100, and
-    `attention_mask` and `token_type_ids` with 0. `side` is where the padding goes, and `axis` is the one that varies:
-    the first or the last. The length is rounded up to `pad_to_multiple_of`, or is always `pad_to_length`.
+    values. `pad_value` is a number, or a number for each field by name; unless named, `labels` pads with -100,
+    `special_tokens_mask` with 1, and `attention_mask`, `token_type_ids` and `position_ids` with 0. `side` is where
+    the padding goes, and `axis` is the one that varies: the first or the last. The length is rounded up to
+    `pad_to_multiple_of`, or is always `pad_to_length`.
 
-    `image`, `img`, `mask` and `masks` are padded below and to the right, so that boxes stay in place. An image gains
-    `image_sizes` (height, width) and `image_mask`.
+    `image`, `img`, `mask`, `masks` and a tuple's first item with three axes are padded below and to the right, so
+    that boxes stay in place. An image gains `image_sizes` (height, width) and `image_mask`.
     """
 
     def __init__(

@@ -10,9 +10,11 @@ from dataservice import limits
 from dataservice.hashing import Draws
 from dataservice.transforms.base import BatchTransform, raw_image_of
 from dataservice.transforms.tensor import Share, check_channels_first
+from dataservice_client.arrays import as_array
 from dataservice_client.errors import ConfigError
 from dataservice_client.finish import Step, label_key
 from dataservice_client.finish_passes import MAX_SOFT_LABEL_BYTES, check_labels
+from dataservice_client.wire import Array
 
 Alpha = Annotated[float, Field(ge=0, le=1e6)]
 Classes = Annotated[int, Field(ge=1, le=MAX_SOFT_LABEL_BYTES // 4)]
@@ -93,11 +95,14 @@ class Mixup(BatchTransform):
             "label_smoothing": self.label_smoothing,
         }
 
+    def _array(self, what: str, value: Any) -> Array:
+        array = as_array(value)
+        if array is None or not array.ndim or array.dtype.kind not in "biuf":
+            raise ConfigError(f"{self.name} needs the {what} in one array of numbers, not a {type(value).__name__}")
+        return array
+
     def _checked_shape(self, batch: Any) -> tuple[int, ...]:
-        labels, images = batch[label_key(batch)], raw_image_of(batch)
-        for what, value in (("images", images), ("labels", labels)):
-            if not isinstance(value, np.ndarray) or not value.ndim or value.dtype.kind not in "biuf":
-                raise ConfigError(f"{self.name} needs the {what} in one array of numbers, not a {type(value).__name__}")
+        labels, images = self._array("labels", batch[label_key(batch)]), self._array("images", raw_image_of(batch))
         shape: tuple[int, ...] = images.shape
         if self.cut_prob:
             if len(shape) < 3:

@@ -37,8 +37,10 @@ class Padder:
     masks: bool
 
     def join(self, samples: list[Any], allocate: Allocate) -> Any:
-        if not isinstance(samples[0], tuple) and _can_pad(samples):
-            padded, extras = self._pad("0", samples, described=True)
+        first = samples[0]
+        has_parts = isinstance(first, tuple) or (isinstance(first, list) and not _are_numbers(first))
+        if not has_parts and _can_pad(samples):
+            padded, extras = self._pad("0", samples, described=True, picture=_is_picture(first))
             return (padded, *extras.values()) if extras else padded
         seen: set[str] = set()
         batch = self._join(samples, seen, allocate)
@@ -64,9 +66,8 @@ class Padder:
                 batch[key] = list(column)
             elif self._may_pad(name) and _can_pad(column):
                 described = not ("input_ids" in columns and name in _BESIDE_TOKENS) and name not in _PIXEL_MAPS
-                if name == "0" and isinstance(key, int) and _are_pictures(column):
-                    name = "image"
-                batch[key], extras = in_field(key, self._pad, name, column, described, str(key))
+                picture = name in (*_IMAGES, *_PIXEL_MAPS) or (key == 0 and _is_picture(column[0]))
+                batch[key], extras = in_field(key, self._pad, name, column, described, picture)
                 added.update(extras)
             else:
                 batch[key] = in_field(key, self._join, column, seen, allocate)
@@ -77,19 +78,19 @@ class Padder:
     def _may_pad(self, name: str) -> bool:
         return self.fields is None or name in self.fields
 
-    def _pad(self, name: str, values: Sequence[Any], described: bool, key: str = "0") -> tuple[Array, dict[str, Array]]:
+    def _pad(self, name: str, values: Sequence[Any], described: bool, picture: bool) -> tuple[Array, dict[str, Array]]:
         """Return the padded array and, if it is to be `described`, its lengths and mask by their field names."""
         arrays, dtype = numeric_arrays(values)
         model = next((row for row, array in enumerate(arrays) if array.size), 0)
         rank = arrays[model].ndim
-        spatial = name in (*_IMAGES, *_PIXEL_MAPS) and rank > 1
+        spatial = picture and rank > 1
         axes = _spatial_axes(name, arrays[model].shape) if spatial else [self.axis % rank]
         sizes = _sizes(arrays, model, list(range(rank)) if name == "masks" else axes)
         shape = sizes.max(axis=0).tolist()
         for axis in axes:
             shape[axis] = self._rounded(sizes[:, axis], fixed=None if spatial else self.length)
 
-        value, dtype = self._filler(key, dtype)
+        value, dtype = self._filler(name, dtype)
         limits.check(
             "the padded batch's size in bytes", len(arrays) * math.prod(shape) * dtype.itemsize, limits.BATCH_BYTES
         )
@@ -160,9 +161,13 @@ def _spatial_axes(name: str, shape: tuple[int, ...]) -> list[int]:
     return [0, 1] if channels_last else [len(shape) - 2, len(shape) - 1]
 
 
-def _are_pictures(values: Sequence[Any]) -> bool:
-    """Whether the unnamed first items of tuples are images."""
-    return isinstance(values[0], Encoded) or ((array := as_array(values[0])) is not None and array.ndim == 3)
+def _is_picture(value: Any) -> bool:
+    """Whether a value that has no field name to go by is an image."""
+    return isinstance(value, Encoded) or ((array := as_array(value)) is not None and array.ndim == 3)
+
+
+def _are_numbers(items: Sequence[Any]) -> bool:
+    return all(isinstance(item, int | float | np.number) for item in items)
 
 
 def _first_item(values: Sequence[Any]) -> Any:
@@ -188,5 +193,5 @@ def _can_pad(values: Sequence[Any]) -> bool:
     if isinstance(first, list):
         return _is_numeric(_first_item(values))
     if isinstance(first, tuple):
-        return all(isinstance(item, int | float) for item in first)
+        return _are_numbers(first)
     return isinstance(first, Encoded) or ((array := as_array(first)) is not None and array.ndim > 0)

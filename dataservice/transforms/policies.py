@@ -141,6 +141,7 @@ class RandomApply(Transform):
     def __init__(self, transforms: Annotated[list[Transform], Field(min_length=1)], p: Share = 0.5) -> None:
         self.transforms, self.p = transforms, p
         self.runs_user_code = any(transform.runs_user_code for transform in transforms)
+        self.needs_channels_last = any(transform.needs_channels_last for transform in transforms)
         self.count: int = sum(part.count if isinstance(part, RandomApply) else 1 for part in transforms)
         limits.check("the number of transforms within RandomApply", self.count, limits.TRANSFORMS)
 

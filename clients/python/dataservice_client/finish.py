@@ -15,7 +15,8 @@ __all__ = ["Allocate", "Step", "finish", "image_key", "label_key", "with_image"]
 
 MAX_STEPS = 256
 _OPS = ("to_float", "normalize", "erase", "mix")
-_BLOCK_VALUES = 160_000  # As float32, about what a core's own cache holds.
+# Few enough to stay in the CPU's cache as float32, and enough that NumPy seldom drops the GIL and waits to get it back.
+_BLOCK_VALUES = 640_000
 
 
 def image_key(sample: Any) -> str | int | None:
@@ -101,7 +102,7 @@ def _run(images: Any, steps: list[Step], arrays: NumPyArrays, dtype: str) -> Any
 
     out = arrays.empty(shape, dtype)
     size = _BLOCK_VALUES // max(math.prod(shape[1:]), 1) if arrays.in_host_memory else shape[0]
-    for groups in _blocks(shape[0], max(size, 1), mirrored=any(step["op"] == "mix" for step in steps)):
+    for groups in _blocks(shape[0], size, mirrored=any(step["op"] == "mix" for step in steps)):
         for rows in groups:
             out[rows] = images[rows]
         for apply in work:
@@ -110,8 +111,8 @@ def _run(images: Any, steps: list[Step], arrays: NumPyArrays, dtype: str) -> Any
 
 
 def _blocks(count: int, size: int, *, mirrored: bool) -> Iterator[list[slice]]:
-    """Cover `count` rows with slices of `size`; if `mirrored`, with pairs of slices from the two ends."""
-    end = count // 2 if mirrored else count
+    """Cover `count` rows, about `size` at a time; if `mirrored`, in pairs of slices from the two ends."""
+    end, size = (count // 2, max(size // 2, 1)) if mirrored else (count, max(size, 1))
     for start in range(0, end, size):
         stop = min(start + size, end)
         yield [slice(start, stop), slice(count - stop, count - start)] if mirrored else [slice(start, stop)]

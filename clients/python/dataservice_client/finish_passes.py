@@ -75,6 +75,8 @@ def scale_to_one(arrays: NumPyArrays) -> Pass:
 def normalize(step: Step, arrays: NumPyArrays, shape: tuple[int, ...], dtype: str, top: int) -> Pass:
     """Normalise values whose white is `top`, as one multiplication and one addition."""
     mean, std = _numbers(step, "mean"), _numbers(step, "std")
+    if len({len(mean), len(std)} - {1}) > 1:
+        raise ProtocolError(f"the step 'normalize' has {len(mean)} values of 'mean' and {len(std)} of 'std'")
     if (abs(std) * _FLOAT32_MAX <= np.maximum(abs(mean), 1)).any():
         raise ProtocolError("the step 'normalize' has a 'std' of zero")
     if "float" not in dtype:
