@@ -26,7 +26,8 @@ def test_nearest_rotation_picks_pillows_pixels(angle, args):
 def test_smooth_rotation_follows_pillow_away_from_the_edge(name, code):
     ours = RandomRotation((20, 20), interpolation=name)(IMAGE, Draws(0))
     error = abs(ours - np.asarray(PICTURE.rotate(20, code), float))[15:-15, 15:-15]
-    assert error.mean() < 1 and error.max() <= 3  # Pillow rounds down, which alone is half a level.
+    # Pillow rounds down, which alone is half a level, and its cubic is a little sharper than OpenCV's.
+    assert error.mean() < 1 and error.max() <= {"bilinear": 1, "bicubic": 5}[name]
 
 
 def test_an_affine_map_is_torchvisions():
