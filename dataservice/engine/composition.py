@@ -141,7 +141,7 @@ class Concat(Composed):
 
 
 class Mix(Concat):
-    """`datasets` interleaved, so that every stretch of the stream holds them in the ratio of `weights` (default: equal).
+    """`datasets` interleaved: every stretch of the stream holds them in the ratio of `weights` (default: equal).
 
     An epoch has `num_samples` rows (default: the summed lengths). Each dataset repeats as needed, and runs on where the
     last epoch left it. The loader's `shuffle` permutes within each dataset; a sampler is refused.

@@ -58,7 +58,7 @@ class Sampler(Part):
             raise ConfigError(f"{name} already has a child; add the new one to that child")
         if child.batches:
             raise ConfigError(f"{child.name} yields batches, so it cannot be the child of {name}")
-        if any(link is self for link in child.links()):
+        if any(link.original() is self for link in child.links()):
             raise ConfigError(f"{name} cannot be its own child")
         limits.check("the length of a chain of samplers", len(child.links()) + 1, limits.JSON_DEPTH)
         self.child = child
@@ -146,6 +146,10 @@ class Sampler(Part):
     def is_custom(self) -> bool:
         return type(self).__iter__ is not Sampler.__iter__
 
+    def original(self) -> object:
+        """Return the object that the user made."""
+        return self
+
     def links(self) -> list["Sampler"]:
         return [self] if self.child is None else [self, *self.child.links()]
 
@@ -202,7 +206,8 @@ class Sampler(Part):
 
     def _alone(self) -> Setting:
         links = self.links()
-        sizes = [*(link._given_size() for link in links), self.dataset_size, links[-1].own_size()]
+        implied = [size for link in links if (size := link.own_size()) is not None]
+        sizes = [*(link._given_size() for link in links), self.dataset_size, min(implied, default=None)]
         size = next((size for size in sizes if size is not None), None)
         if size is None:
             raise ConfigError(f"{self.name} does not know the dataset's length; give it the dataset, or use a loader")

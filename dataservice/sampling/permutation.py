@@ -29,7 +29,7 @@ def below(keys: Keys, bound: Indices | int) -> Indices:
 
 def _grid(size: int) -> tuple[int, int]:
     """Return the sides of a near square with at least `size` cells. Two odd sides would give only even permutations."""
-    width = (math.isqrt(size) | 1) + 1
+    width = (math.isqrt(size) + 1) & ~1
     return -(-size // width), width
 
 
@@ -66,7 +66,7 @@ def _keyed(keys: Keys) -> Shift:
 
 def permute_each(keys: Keys, sizes: Indices, values: Indices) -> Indices:
     """Return where each value goes in a permutation with its own key and size."""
-    width = (np.sqrt(sizes).astype(np.int64) | 1) + 1
+    width = (np.sqrt(sizes).astype(np.int64) + 1) & ~1
     return _feistel(values, sizes, np.stack([-(-sizes // width), width]), _keyed(keys), _TINY_ROUNDS)
 
 

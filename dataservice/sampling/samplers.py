@@ -98,8 +98,8 @@ class SubsetSampler(Sampler):
         super().__init__(num_samples, child)
         self.indices = np.asarray(indices)
 
-    def own_size(self) -> int:
-        return LONGEST
+    def own_size(self) -> int | None:
+        return LONGEST if self.child is None else None
 
     def own_num_samples(self) -> int:
         return min(len(self.indices), self.num_samples or LONGEST)

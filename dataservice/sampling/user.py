@@ -20,6 +20,7 @@ from dataservice.sampling.arguments import DATASETS
 from dataservice.sampling.base import Sampler
 from dataservice.sampling.order import HELD, LONGEST, Order, Setting
 from dataservice.seeding import seed_globals
+from dataservice_client.arrays import as_array
 from dataservice_client.errors import ConfigError, DataServiceError
 
 RANKS = ("rank", "shard_id", "data_parallel_rank", "local_rank")
@@ -27,6 +28,7 @@ WORLD_SIZES = ("num_replicas", "nranks", "num_shards", "data_parallel_size", "wo
 
 _LISTS = (list, tuple, range, np.ndarray)
 _DECIDING = ("seed", "shuffle", "replacement", "batch_size", "drop_last")
+_PER_SHARD = ("num_samples", "indices", "weights")
 # These two are part of the order: the global generators are seeded anew for each chunk.
 _INDICES_A_CHUNK, _BATCHES_A_CHUNK = 256, 8
 
@@ -48,6 +50,19 @@ def _is_torch_generator(value: Any) -> bool:
     return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Generator)
 
 
+def _deciding(sampler: Any, names: Iterable[str]) -> Any:
+    """Return the usual attributes that decide an order. They are all that identifies a program's own object."""
+    values = {name: getattr(sampler, name, None) for name in names}
+    generator: Any = getattr(sampler, "generator", None)
+    found = {"generator": generator.initial_seed() if _is_torch_generator(generator) else None}
+    for name, value in {**values, "itself": sampler}.items():
+        if isinstance(value, int | range) or (isinstance(value, list | tuple) and {*map(type, value)} <= {int, float}):
+            found[name] = repr(value)
+        elif (array := as_array(value)) is not None and array.dtype.kind in "biuf":
+            found[name] = hashing.digest(array)
+    return [type(sampler).__name__, found]
+
+
 def _reseed(generator: Any, key: int) -> None:
     if isinstance(generator, random.Random | np.random.RandomState):
         generator.seed(key >> 32)
@@ -61,6 +76,7 @@ class UserSampler(Sampler):
     """Anything with `__iter__`. The object itself is never advanced: each epoch runs on a copy."""
 
     spooled = True
+    _added: Sampler | None = None
 
     def __init__(self, made: Any, bound: Bound | None, offered: Mapping[str, Any]) -> None:
         self._made, self._bound, self._offered = made, bound, offered
@@ -70,9 +86,19 @@ class UserSampler(Sampler):
         if inspect.isgenerator(made):
             raise ConfigError("a generator can be read only once, so it is no sampler; put it in a class's __iter__")
         if isinstance(made, Sampler):
-            self.child = made.child
             self.num_samples = None if made.arguments else made._limit
         self.shuffle = isinstance(made, Sampler) and made.shuffle is True
+
+    @property
+    def child(self) -> Sampler | None:
+        return self._added or (self._made.child if isinstance(self._made, Sampler) else None)
+
+    @child.setter
+    def child(self, sampler: Sampler | None) -> None:
+        self._added = sampler
+
+    def original(self) -> object:
+        return self._made
 
     def is_listed(self) -> bool:
         return isinstance(self._made, _LISTS)
@@ -82,8 +108,8 @@ class UserSampler(Sampler):
             raise self.unsendable()
         return {"type": "SubsetSampler", "args": {"indices": self._listed()}}
 
-    def own_size(self) -> int:
-        return LONGEST
+    def own_size(self) -> int | None:
+        return LONGEST if self.child is None else None
 
     def own_num_samples(self) -> int | None:
         if (known := self.num_samples or self._length()) is not None:
@@ -116,16 +142,17 @@ class UserSampler(Sampler):
     def identity(self, setting: Setting) -> Any:
         if self.is_listed():
             return self._listed()
-        spec: Any = None if self._bound is None else self._bound.component.args
-        if isinstance(spec, dict):
-            spec = {name: value for name, value in spec.items() if name not in RANKS}
-        held = []
-        for one in _nested(self._made):
-            values = {name: getattr(one, name, None) for name in _DECIDING}
-            generator: Any = getattr(one, "generator", None)
-            values["generator"] = generator.initial_seed() if _is_torch_generator(generator) else None
-            held.append([type(one).__name__, {k: v for k, v in values.items() if isinstance(v, int | np.integer)}])
-        return [live.portable(spec or None), held, self.num_samples, self.shards(setting)]
+        specs = []
+        if self._bound is not None:
+            component = self._bound.component
+            for spec in filter(None, (component, self._bound.context.components.get(component.type))):
+                args = spec.args
+                if isinstance(args, dict):
+                    args = {name: value for name, value in args.items() if name not in RANKS}
+                specs.append(live.portable([spec.type, args]))
+        shards = self.shards(setting)
+        held = [_deciding(one, _DECIDING if shards > 1 else _DECIDING + _PER_SHARD) for one in _nested(self._made)]
+        return [specs, held, self.num_samples, shards]
 
     def plan(self, setting: Setting) -> Order | None:
         if self.child is not None:
@@ -151,9 +178,12 @@ class UserSampler(Sampler):
                 chunk = self._pull(items, below.length)
             if not chunk:
                 return
-            if self.child is not None:
-                chunk = [below.at(epoch, np.array(item, ndmin=1)).reshape(np.shape(item)).tolist() for item in chunk]
-            yield from chunk
+            if self.child is None:
+                yield from chunk
+            elif self.batches:
+                yield from (below.at(epoch, np.array(batch)).tolist() for batch in chunk)
+            else:
+                yield from below.at(epoch, np.array(chunk)).tolist()
 
     def _is_live(self) -> bool:
         name = "" if self._bound is None else self._bound.component.type
@@ -174,7 +204,16 @@ class UserSampler(Sampler):
         if self.is_listed():
             return self._made
         shared = [dataset, *(getattr(one, name, None) for one in _nested(self._made) for name in DATASETS)]
-        return copy.deepcopy(self._made, {id(one): one for one in shared})
+        try:
+            return copy.deepcopy(self._made, {id(one): one for one in shared})
+        except TypeError:  # It holds a lock or an open file: share the attributes that do.
+            for one in reversed(_nested(self._made)):
+                for value in getattr(one, "__dict__", {}).values():
+                    try:
+                        copy.deepcopy(value, {id(kept): kept for kept in shared})
+                    except TypeError:
+                        shared.append(value)
+            return copy.deepcopy(self._made, {id(one): one for one in shared})
 
     def _prepare(self, fresh: Any, epoch: int, key: int) -> None:
         """Move a copy to `epoch`. Its own generators would otherwise start every epoch from the same state."""

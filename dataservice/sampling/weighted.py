@@ -35,8 +35,8 @@ class WeightedRandomSampler(Sampler):
         super().__init__(num_samples, child)
         self.weights, self.replacement = np.asarray(weights), replacement
 
-    def own_size(self) -> int:
-        return len(self.weights)
+    def own_size(self) -> int | None:
+        return len(self.weights) if self.child is None else None
 
     def pick(self, below: Order, setting: Setting, key: int) -> Order:
         if len(self.weights) > below.length:
