@@ -16,7 +16,7 @@ from dataservice.hashing import Indices, digest
 from dataservice.sampling.arguments import Count, Flag, Integers, Seed, Weights, as_integers
 from dataservice.sampling.by_class import Column, one_class_each
 from dataservice.sampling.mixing import MixSampler
-from dataservice.sampling.order import LONGEST
+from dataservice.sampling.order import LONGEST, slots_by_number
 from dataservice.sampling.permutation import Passes
 from dataservice.sampling.splitting import part_sizes, split_key, stratified
 from dataservice.sources.base import Source
@@ -64,6 +64,21 @@ class Composed(Source):
     def route(self, indices: Indices) -> Iterator[tuple[Source, Indices, Indices]]:
         """Yield each dataset that holds some of `indices`, with their places in `indices` and their indices there."""
         raise NotImplementedError
+
+    def whole_column(self, read: Callable[[Source], Array | None]) -> Array | None:
+        """Return one value for each sample, given how to get such values from a dataset."""
+        raise NotImplementedError
+
+    def labels(self, column: str = "label") -> Array | None:
+        return self.whole_column(lambda dataset: dataset.labels(column))
+
+    def lengths(self) -> Array | None:
+        return self.whole_column(lambda dataset: dataset.lengths() if hasattr(dataset, "lengths") else None)
+
+    def read_together(self, indices: list[int]) -> list[Any] | None:
+        """Read through a user's `__getitems__`, if the samples all lie in one dataset."""
+        (dataset, _, rows), *others = self.route(np.array(indices))
+        return dataset.read_together(rows.tolist()) if not others and hasattr(dataset, "read_together") else None
 
     def read(self, index: int) -> Any:
         dataset, row = self.find(index)
@@ -128,15 +143,13 @@ class Concat(Composed):
         return self.datasets[number], index - self._starts[number]
 
     def route(self, indices: Indices) -> Iterator[tuple[Source, Indices, Indices]]:
-        numbers = np.searchsorted(self._starts, indices, "right") - 1
-        for number in np.unique(numbers).tolist():
-            slots = np.flatnonzero(numbers == number)
+        for number, slots in slots_by_number(np.searchsorted(self._starts, indices, "right") - 1):
             yield self.datasets[number], slots, indices[slots] - self._starts[number]
 
-    def labels(self, column: str = "label") -> Array | None:
-        found = [one.labels(column) for one in self.datasets if len(one)]
-        parts = [labels for labels in found if labels is not None]
-        kinds = {(labels.dtype.kind in "biuf", labels.shape[1:]) for labels in parts}
+    def whole_column(self, read: Callable[[Source], Array | None]) -> Array | None:
+        found = [read(one) for one in self.datasets if len(one)]
+        parts = [part for part in found if part is not None]
+        kinds = {(part.dtype.kind in "biuf", part.shape[1:]) for part in parts}
         return np.concatenate(parts) if len(parts) == len(found) and len(kinds) == 1 else None
 
 
@@ -175,9 +188,9 @@ class Selection(Composed):
     def route(self, indices: Indices) -> Iterator[tuple[Source, Indices, Indices]]:
         yield self.datasets[0], np.arange(len(indices)), self.rows(indices)
 
-    def labels(self, column: str = "label") -> Array | None:
-        labels = self.datasets[0].labels(column)
-        return None if labels is None else labels[self.rows(np.arange(len(self)))]
+    def whole_column(self, read: Callable[[Source], Array | None]) -> Array | None:
+        values = read(self.datasets[0])
+        return None if values is None else values[self.rows(np.arange(len(self)))]
 
 
 class Subset(Selection):

@@ -44,7 +44,7 @@ class Sampler(Part):
     apart: ClassVar[tuple[str, ...]] = ()
     """The arguments that leave the global order as it is."""
     _limit: int | None = None
-    _epoch = 0
+    _epoch = _seed = 0
 
     def __init__(self, num_samples: int | None = None, child: "Sampler | None" = None) -> None:
         self.num_samples = self._limit = num_samples
@@ -211,7 +211,7 @@ class Sampler(Part):
         size = next((size for size in sizes if size is not None), None)
         if size is None:
             raise ConfigError(f"{self.name} does not know the dataset's length; give it the dataset, or use a loader")
-        return Setting(Data(None if size == LONGEST else size), size)
+        return Setting(Data(None if size == LONGEST else size), size, self._seed)
 
     # Building.
 

@@ -12,7 +12,7 @@ from dataservice.hashing import Indices
 from dataservice.sampling.arguments import Count, Flag, Length, Rank, Seed, Size, WorldSize, checked
 from dataservice.sampling.base import Call, Sampler
 from dataservice.sampling.dealing import Dealing
-from dataservice.sampling.order import LONGEST, Order, Setting
+from dataservice.sampling.order import LONGEST, Order, Setting, slots_by_number
 from dataservice_client.errors import ConfigError
 
 
@@ -178,8 +178,7 @@ class CyclicSampler(Dealt):
         # Each pass takes a new epoch of a random child, or what it did not draw at first would never come.
         def at(epoch: int, positions: Indices) -> Indices:
             numbers, rows = positions // below.length, picked.at(epoch, positions)
-            for number in np.unique(numbers).tolist():
-                inside = numbers == number
+            for number, inside in slots_by_number(numbers):
                 rows[inside] = below.at((epoch << 32) + number, rows[inside])
             return rows
 

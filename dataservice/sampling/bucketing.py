@@ -10,7 +10,7 @@ from dataservice import hashing
 from dataservice.hashing import Indices
 from dataservice.sampling.arguments import Flag, Integers, Seed, Size, checked
 from dataservice.sampling.base import Sampler
-from dataservice.sampling.order import Order, Setting
+from dataservice.sampling.order import Order, Setting, slots_by_number
 from dataservice.sampling.permutation import Passes
 from dataservice_client.errors import ConfigError
 
@@ -71,8 +71,7 @@ class LengthBucketSampler(Sampler):
 
         def at(epoch: int, positions: Indices) -> Indices:
             numbers, rows = np.divmod(positions, self.window_size)
-            for number in np.unique(numbers).tolist():
-                inside = numbers == number
+            for number, inside in slots_by_number(numbers):
                 rows[inside] = window(epoch, number)[rows[inside]]
             return rows
 

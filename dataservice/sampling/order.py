@@ -23,6 +23,14 @@ HELD = 1 << 25
 _TABULATED = 1 << 16
 
 
+def slots_by_number(numbers: Indices) -> Iterator[tuple[int, Indices]]:
+    """Yield each distinct number with the places where it stands."""
+    slots = np.argsort(numbers, kind="stable")
+    for group in np.split(slots, np.flatnonzero(np.diff(numbers[slots])) + 1):
+        if len(group):
+            yield numbers.item(group[0]), group
+
+
 def _no_lengths(field: str | None) -> Array:
     raise ConfigError("the samples' lengths are not known here; give the sampler `lengths`")
 

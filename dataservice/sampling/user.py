@@ -152,7 +152,8 @@ class UserSampler(Sampler):
                 specs.append(live.portable([spec.type, args]))
         shards = self.shards(setting)
         held = [_deciding(one, _DECIDING if shards > 1 else _DECIDING + _PER_SHARD) for one in _nested(self._made)]
-        return [specs, held, self.num_samples, shards]
+        ours = [one for one in _nested(self._made) if isinstance(one, Sampler) and one.arguments]
+        return [specs, held, [one.identity(setting) for one in ours], self.num_samples, shards]
 
     def plan(self, setting: Setting) -> Order | None:
         if self.child is not None:
@@ -169,7 +170,12 @@ class UserSampler(Sampler):
             seed_globals(key)
             fresh = self._copy(setting.data.dataset)
             if isinstance(fresh, Sampler):
-                fresh.child, fresh.dataset_size = None, below.length
+                fresh.child = None
+            for one in _nested(fresh):
+                if isinstance(one, Sampler):
+                    one.dataset_size = below.length
+                    if one.arguments:  # A built-in sampler that the user's wraps or extends.
+                        one._seed = setting.seed
             self._prepare(fresh, epoch, hashing.key(key, self.identity(setting)))
             items = itertools.islice(fresh, self.num_samples or None)
         for number in itertools.count():

@@ -127,6 +127,18 @@ def test_every_other_selection_has_another_fingerprint_and_version(build):
     assert len({one.fingerprint for one in sources}) == len({one.version for one in sources}) == len(specs)
 
 
+def test_a_users_batched_read_is_used_within_one_dataset(build):
+    class Batched(Numbers):
+        def __getitems__(self, indices):
+            return [(self[index], len(indices)) for index in indices]
+
+    part = spec(name := live.hold(Batched), count=5)
+    source = build(spec("Subset", dataset=spec("Concat", datasets=[part, part]), indices=[9, 6, 0]))
+    assert source.read_together([0, 1]) == [(4, 2), (1, 2)]
+    assert source.read_together([0, 2]) is None
+    live.release(name)
+
+
 def test_mix_brings_its_order(build, numbers):
     mix = build(spec("Mix", datasets=[numbers(2), numbers(9, start=10)], weights=[1, 3], num_samples=12))
     made = schedule(LoaderOptions(), None, None, Data(len(mix), sampler=mix.defaults()["sampler"]), 0, 1)

@@ -43,6 +43,14 @@ class OwnGenerator:
         return (int(self.generator.random() * 50) for _ in range(50))
 
 
+class Wraps:
+    def __init__(self, sampler):
+        self.sampler = sampler
+
+    def __iter__(self):
+        return iter(self.sampler)
+
+
 class Evens(Sampler):
     def __iter__(self):
         return iter(range(0, self.dataset_size, 2))
@@ -57,6 +65,7 @@ RANDOM = {
     "own RandomState": lambda: OwnGenerator(np.random.RandomState()),
     "torch": lambda: torch_data.RandomSampler(range(50)),
     "torch generator": lambda: torch_data.RandomSampler(range(50), generator=torch.Generator().manual_seed(3)),
+    "ours in theirs": lambda: Wraps(RandomSampler()),
     "torch weighted": lambda: torch_data.WeightedRandomSampler([1.0] * 50, 50),
 }
 
