@@ -36,7 +36,6 @@ class _Finder:
     """Serves users' modules from `texts`, and adds to it those that it has to read from disk."""
 
     def __init__(self) -> None:
-        self.snapshot: str | None = None
         self.texts: dict[str, bytes] = {}
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
@@ -51,6 +50,7 @@ class _Finder:
         for name, module in list(sys.modules.items()):
             if isinstance(vars(module).get("__loader__") if isinstance(module, ModuleType) else None, _Loader):
                 del sys.modules[name]
+        self.texts = {}
         importlib.invalidate_caches()
 
 
@@ -72,11 +72,15 @@ class Code:
         return digest(sorted(digest(text) for text in self.texts.values()))
 
     def activate(self, *, afresh: bool = False) -> None:
-        """Make this process import users' modules from this snapshot."""
-        if not self.folders or (_finder.snapshot == self.version and not afresh):
+        """Make this process import users' modules from this snapshot.
+
+        Modules are imported anew only if one was edited, since importing may register names that cannot be reused.
+        """
+        if not self.folders:
             return
-        _finder.forget()
-        _finder.snapshot, _finder.texts = self.version, dict(self.texts)
+        if afresh or any(_finder.texts.get(path, text) != text for path, text in self.texts.items()):
+            _finder.forget()
+        _finder.texts.update(self.texts)
         sys.path[:0] = [folder for folder in self.folders if folder not in sys.path]
         if _finder not in sys.meta_path:
             sys.meta_path.insert(sys.meta_path.index(PathFinder), _finder)
@@ -92,9 +96,12 @@ class Code:
     def capture(self, targets: Iterable[str]) -> "Code":
         """Import `targets` from disk as it is now, and return the snapshot of all that this read."""
         fresh = Code(self.folders)
-        fresh.activate(afresh=True)
+        fresh.activate(afresh=any(not os.path.exists(p) or Path(p).read_bytes() != t for p, t in _finder.texts.items()))
         for target in targets:
             fresh.load(target)
-        taken = Code(self.folders, dict(_finder.texts) if self.folders else {})
-        _finder.snapshot = taken.version
-        return taken
+        return Code(self.folders, dict(_finder.texts) if self.folders else {})
+
+
+def imported_files() -> list[Path]:
+    """The users' modules that this process has read."""
+    return [Path(path) for path in _finder.texts]

@@ -12,6 +12,12 @@ from dataservice.config.specs import Component
 from dataservice_client.errors import AccessDenied, ConfigError
 
 
+def default_state_dir() -> Path:
+    if chosen := os.environ.get("DATASERVICE_STATE_DIR"):
+        return Path(chosen).absolute()
+    return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state") / "dataservice"
+
+
 def is_url(path: str) -> bool:
     return "://" in path
 

@@ -30,6 +30,8 @@ class Transform(Part):
     version = "1"
     """Part of the cache key: change it when the output changes."""
     runs_user_code = False
+    needs_channels_last = True
+    """Whether it reads the image as H×W×C, and so cannot run after the layout has changed."""
 
     def __call__(self, sample: Any, draws: Draws) -> Any:
         raise NotImplementedError
@@ -50,6 +52,8 @@ class Finishing(Transform):
 
     The client applies it when nothing follows on the server, so that images cross the network as uint8.
     """
+
+    needs_channels_last = False
 
     def step(self, shape: tuple[int, ...], keys: Keys) -> Step:
         """Return the step for a batch of `shape` (B×C×H×W). Row i of each array in it depends on `keys[i]` alone."""

@@ -8,6 +8,7 @@ import numpy as np
 from .wire import Bytes
 
 STRIDE = 4 << 30
+TICKET_BYTES = 32
 SERIAL = struct.Struct("<Q")
 """A slot starts with the serial number of its content, which the server clears before it reuses the slot."""
 NOTE = struct.Struct("<QQQ")

@@ -20,9 +20,9 @@ def _fresh(size: int) -> Bytes:
 class Buffers:
     """Lends memory, and takes it back only when no view of it is left."""
 
-    def __init__(self, create: Callable[[int], Bytes] = _fresh) -> None:
+    def __init__(self, create: Callable[[int], Bytes] = _fresh, keep: int = 12) -> None:
         self._create = create
-        self._free: deque[Bytes] = deque(maxlen=12)
+        self._free: deque[Bytes] = deque(maxlen=keep)
 
     def take(self, size: int, aligned: int = 0) -> Bytes:
         """Return `size` writable bytes. The one at `aligned`, rounded down to a multiple of 8, is 64-byte aligned."""

@@ -7,7 +7,7 @@ _WORK = ("read", "decode", "transform", "queue")
 _ADVICE = {
     "read": "Reading samples is the bottleneck: add workers, speed up the storage or the dataset's code, or cache it.",
     "decode": "Decoding is the bottleneck: raise --cache-size or set --cache-dir to decode once, or add workers.",
-    "transform": "Transforms are the bottleneck: add workers, or put deterministic steps first so that they are cached.",
+    "transform": "Transforms are the bottleneck: add workers, or put deterministic steps first to have them cached.",
     "queue": "Other streams are using the workers: add workers, or give this loader a pool of its own.",
     "network": "Moving batches is the bottleneck: run on the server's host, keep images uint8, or add replicas.",
     "consumer": "The loader keeps up: the trainer is the bottleneck, so there is nothing to change here.",

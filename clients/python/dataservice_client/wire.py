@@ -65,9 +65,12 @@ def file_size(header: bytes, tensors: list[Array]) -> int:
     return len(header) + sum(tensor.nbytes for tensor in tensors)
 
 
+def join(header: bytes, tensors: list[Array]) -> bytes:
+    return b"".join([header, *(np.ascontiguousarray(tensor).reshape(-1).view(np.uint8).data for tensor in tensors)])
+
+
 def dump(tensors: dict[str, Array], metadata: dict[str, str]) -> bytes:
-    header, ordered = lay_out(tensors, metadata)
-    return b"".join([header, *(np.ascontiguousarray(tensor).reshape(-1).view(np.uint8).data for tensor in ordered)])
+    return join(*lay_out(tensors, metadata))
 
 
 @dataclass(slots=True)

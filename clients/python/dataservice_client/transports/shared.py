@@ -7,7 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from ..arena import NOTE, SERIAL, STRIDE, Arena
+from ..arena import NOTE, SERIAL, STRIDE, TICKET_BYTES, Arena
 from ..endpoint import Endpoint
 from ..errors import ProtocolError
 from ..wire import MAX_HEADER_BYTES, Bytes, to_json
@@ -22,13 +22,13 @@ class NotLocal(Exception):
 class SharedConnection(ChunkConnection):
     transport = "shared"
 
-    def __init__(self, sock: socket.socket, hello: dict[str, Any], silence: float | None) -> None:
+    def __init__(self, sock: socket.socket, ticket: str, request: dict[str, Any], silence: float | None) -> None:
         self.sock = sock
         self._server: Endpoint | None = None
         self._slot, self._serial = self._rest, 0
         try:
             sock.settimeout(silence)
-            sock.sendall(to_json(hello).encode() + b"\n")
+            sock.sendall(f"{ticket:{TICKET_BYTES}}\n{to_json(request)}\n".encode())
             fds = socket.recv_fds(sock, 1, 1)[1]
             if not fds:
                 raise ConnectionError("the server closed the connection")
@@ -52,7 +52,7 @@ class SharedConnection(ChunkConnection):
             sock.close()
             ask(server, "/stream/ticket", {}, silence)  # Fails, for a retry, if the server has only just died.
             raise NotLocal from error
-        connection = cls(sock, {"ticket": offer.get("ticket"), "request": request}, silence)
+        connection = cls(sock, str(offer.get("ticket")), request, silence)
         connection._server = server
         return connection
 

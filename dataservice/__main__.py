@@ -1,0 +1,3 @@
+from dataservice.cli import main
+
+main()

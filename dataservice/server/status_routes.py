@@ -1,0 +1,140 @@
+"""Routes that say how the server is doing, and resize its pools."""
+
+import importlib.metadata
+import itertools
+import time
+from collections import defaultdict
+from typing import Annotated
+
+from fastapi import APIRouter, Body, Path
+from pydantic import Field
+
+from dataservice.config.specs import Name, PoolSpec, Spec
+from dataservice.engine.loading import library_build
+from dataservice.engine.pool import Pool
+from dataservice.engine.stream import Stream
+from dataservice.server.bodies import JsonRoute
+from dataservice.server.replies import CacheInfo, Health, MemoryInfo, PoolInfo, Problem, Status, StreamInfo, WorkerInfo
+from dataservice.server.service import Served, Service
+from dataservice_client import stats
+from dataservice_client.errors import Unavailable
+
+router = APIRouter(route_class=JsonRoute, tags=["status"])
+Seconds = Annotated[float, Field(ge=0, le=1e12)]
+VERSION = importlib.metadata.version("dataservice")
+
+
+class Report(Spec):
+    """A client's own account of its trainer's time, which the server cannot see."""
+
+    stream: int
+    read: Seconds
+    decode: Seconds
+    transform: Seconds
+    queue: Seconds
+    network: Seconds
+    consumer: Seconds
+
+
+@router.get("/healthz")
+async def alive() -> Health:
+    return Health()
+
+
+@router.get("/readyz")
+async def ready(service: Served) -> Health:
+    """503 until the datasets are open, and again while the server stops."""
+    if not service.ready or service.engine.stopping:
+        raise Unavailable("the server is stopping" if service.engine.stopping else "datasets are still being opened")
+    return Health()
+
+
+@router.get("/status")
+async def status(service: Served) -> Status:
+    cache, slots, streams = service.engine.cache, service.engine.slots, service.engine.streams
+    hits, misses = (int(streams.totals[name]) for name in ("hits", "misses"))
+    return Status(
+        version=VERSION,
+        build=library_build(),
+        ready=service.ready,
+        replica=service.name,
+        peers=service.peers(),
+        cache=CacheInfo(used=cache.used, capacity=cache.capacity, on_disk=cache.on_disk, hits=hits, misses=misses),
+        batch_memory=MemoryInfo(used=slots.leased + slots.idle, capacity=slots.budget),
+        failures=[Problem(**failure) for failure in streams.failures],
+    )
+
+
+def _pool(pool: Pool) -> PoolInfo:
+    workers = [WorkerInfo(pid=each.child.pid, busy=bool(each.calls)) for each in pool.members if each.available]
+    return PoolInfo(name=pool.name, size=pool.size, deadline=pool.deadline, restarts=pool.restarts, workers=workers)
+
+
+@router.get("/pools")
+async def list_pools(service: Served) -> list[PoolInfo]:
+    return [_pool(pool) for pool in service.engine.pools.values()]
+
+
+@router.patch("/pools/{name}")
+async def change_pool(
+    name: Annotated[Name, Path(examples=["default"])],
+    change: Annotated[PoolSpec, Body(examples=[{"workers": 2}])],
+    service: Served,
+) -> PoolInfo:
+    """Set a pool's size or deadline until the server restarts. Streams go on, with the same bytes."""
+    pool = service.engine.pool(name)
+    if "deadline" in change.model_fields_set:
+        pool.deadline = change.deadline
+    pool.resize(change.workers or pool.size)
+    return _pool(pool)
+
+
+def _split(stream: Stream, seconds: float) -> dict[str, float]:
+    """Without the client's report, all the time that the server had batches ready counts as the consumer's."""
+    starved = stream.counts["starved"]
+    return stream.reported or stats.time_split(stream.counts, starved, max(0.0, seconds - starved))
+
+
+def describe_streams(service: Service) -> list[StreamInfo]:
+    jobs: defaultdict[tuple[str, str, int], list[Stream]] = defaultdict(list)
+    for stream in service.engine.streams.open.values():
+        recipe = stream.tasks.recipe
+        jobs[stream.request.loader, recipe.spec, recipe.world_size].append(stream)
+    described = []
+    for (loader, _, world_size), streams in jobs.items():
+        foremost, present = max(each.step for each in streams), {each.tasks.recipe.rank for each in streams}
+        missing = list(itertools.islice((rank for rank in range(world_size) if rank not in present), 16))
+        for stream in streams:
+            seconds = time.monotonic() - stream.began
+            split = _split(stream, seconds)
+            described.append(
+                StreamInfo(
+                    id=stream.number,
+                    loader=loader,
+                    dataset=stream.tasks.recipe.dataset.name,
+                    rank=stream.request.rank,
+                    world_size=stream.request.world_size,
+                    seconds=seconds,
+                    buffered_bytes=stream.held_bytes,
+                    lag=foremost - stream.step,
+                    missing_ranks=missing,
+                    split=split,
+                    verdict=stats.verdict(split),
+                    **{name: getattr(stream, name) for name in ("transport", "epoch", "offset")},
+                    **{name: getattr(stream, name) for name in ("batches", "samples", "bytes")},
+                )
+            )
+    return described
+
+
+@router.get("/streams")
+async def list_streams(service: Served) -> list[StreamInfo]:
+    """The live consumers, counted by what they have been sent."""
+    return describe_streams(service)
+
+
+@router.post("/streams/report")
+async def report(report: Report, service: Served) -> Health:
+    if stream := service.engine.streams.open.get(report.stream):
+        stream.reported = report.model_dump(exclude={"stream"})
+    return Health()
