@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image, ImageFile, ImageOps
 
-from dataservice.imaging import Encoded
+from dataservice.imaging import Encoded, cropping
 from dataservice_client.errors import DecodeError, LimitExceeded
 
 END = b"\xff\xd9"
@@ -130,6 +130,72 @@ def test_a_window_holds_the_pixels_of_a_whole_decode(name, min_side):
     assert whole.shape == (*image.size(), 3)
     for bottom in [*range(1, min(len(whole), 50)), len(whole) - 3, len(whole)]:
         assert np.array_equal(image.decode((0, 0, bottom, whole.shape[1]))[:bottom], whole[:bottom]), bottom
+
+
+def large(*options, mode="RGB", size=(333, 411), **named):
+    image = picture(*size).convert(mode)
+    return cv2.imencode(".jpg", np.asarray(image), options)[1].tobytes() if options else saved(image, **named)
+
+
+LARGE = {
+    "4:4:4": large(subsampling=0, quality=100),
+    "4:2:2": large(subsampling=1, optimize=True),
+    "4:2:0": large(subsampling=2, quality=95, optimize=True),
+    "4:4:0": large(cv2.IMWRITE_JPEG_SAMPLING_FACTOR, cv2.IMWRITE_JPEG_SAMPLING_FACTOR_440),
+    "4:1:1": large(cv2.IMWRITE_JPEG_SAMPLING_FACTOR, cv2.IMWRITE_JPEG_SAMPLING_FACTOR_411),
+    "a last unit of one pixel": large(size=(321, 401)),
+    "grey": large(mode="L"),
+    "grey with factors": large(mode="L", subsampling=2),
+    "RGB": large(keep_rgb=True),
+    "restarts": large(restart_marker_blocks=7),
+    "stray bytes": with_stray_bytes(large()),
+    "turned": large(orientation=7),
+}
+
+
+@pytest.mark.parametrize("min_side", [None, 160, 80, 1])
+@pytest.mark.parametrize("name", LARGE)
+def test_a_window_cut_from_the_coded_blocks_is_exact(name, min_side):
+    image = Encoded(LARGE[name], min_side=min_side)
+    check_windows(image, 30)
+    height, width = image.size()
+    for side in range(1, 20):
+        corner = image.decode((height - side, width - side, height, width))
+        assert np.array_equal(corner[-side:, -side:], image.decode()[-side:, -side:])
+
+
+def layout(data, restart=0):
+    scan = data.index(b"\xff\xda")
+    huffman = [at for at in range(scan) if data.startswith(b"\xff\xc4", at)]
+    return cropping.Layout(data.index(b"\xff\xc0"), scan, huffman, restart)
+
+
+@pytest.mark.parametrize("name", LARGE)
+def test_a_cut_is_a_small_and_sound_jpeg(name):
+    data = LARGE[name]
+    cut, (top, left, bottom, right) = cropping.crop(data, layout(data, 7 * (name == "restarts")), (99, 99, 150, 200), 1)
+    assert len(cut) < len(data) / 5
+    assert Encoded(cut, orient=False).decode().shape == (bottom - top, right - left, 3)
+
+
+def test_padding_before_a_restart_marker_does_not_shift_a_window():
+    check_windows(Encoded(LARGE["restarts"].replace(b"\xff\xd3", b"\x00\x00\xff\xd3")), 30)
+    check_windows(Encoded(LARGE["restarts"].replace(b"\xff\xd3", b"\xff\xff\xd3")), 30)
+
+
+@settings(max_examples=300, deadline=None, derandomize=True)
+@given(
+    st.sampled_from(["4:2:0", "restarts"]),
+    st.lists(st.tuples(st.integers(150, 900), st.integers(0, 255)), max_size=6),
+    st.integers(13_000, 60_000),
+)
+def test_a_window_of_a_damaged_file_gives_our_own_error_or_the_promised_shape(name, changes, length):
+    data = bytearray(LARGE[name][:length])
+    for at, value in changes:
+        data[at] = value
+    image = Encoded(bytes(data))
+    with contextlib.suppress(DecodeError, LimitExceeded):
+        assert image.decode((200, 100, 320, 200)).shape == (*image.size(), 3)
 
 
 def test_a_window_may_reach_past_the_image():

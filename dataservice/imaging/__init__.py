@@ -47,12 +47,15 @@ class Encoded:
         file, turn = self._parse()
         if window is None:
             return orientation.apply(file.decode(), turn)
-        if turn == orientation.AS_IS:
-            return file.decode_rows(window[2])
         height, width = self.size()
-        top, left, bottom, right = max(window[0], 0), max(window[1], 0), min(window[2], height), min(window[3], width)
+        top, left, bottom, right = map(int, window)
+        top, left, bottom, right = max(top, 0), max(left, 0), min(bottom, height), min(right, width)
+        if top >= bottom or left >= right:
+            return np.empty((height, width, 3), np.uint8)
+        rows, columns = orientation.origin((top, left, bottom, right), file.size, turn)
+        stored = file.decode_window((rows.start, columns.start, rows.stop, columns.stop))
+        if turn == orientation.AS_IS:
+            return stored
         pixels = np.empty((height, width, 3), np.uint8)
-        if top < bottom and left < right:
-            rows, columns = orientation.origin((top, left, bottom, right), file.size, turn)
-            pixels[top:bottom, left:right] = orientation.apply(file.decode_rows(rows.stop)[rows, columns], turn)
+        pixels[top:bottom, left:right] = orientation.apply(stored[rows, columns], turn)
         return pixels

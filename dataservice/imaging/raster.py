@@ -84,10 +84,10 @@ class Raster:
         if self._has_checksums:
             with opened(self._data) as image:
                 image.verify()
-        return self.decode_rows(self.size[0])
+        return self.decode_window((0, 0, *self.size))
 
-    def decode_rows(self, stop: int) -> Bytes:
-        """Return every row: these formats cannot stop early."""
+    def decode_window(self, window: orientation.Window) -> Bytes:
+        """Return every pixel: these formats cannot stop early."""
         with opened(self._data) as image:
             pixels = to_rgb(image)
         if pixels.shape[:2] != self.size:
