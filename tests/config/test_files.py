@@ -44,6 +44,7 @@ def test_an_empty_folder_a_missing_file_and_another_format_are_refused(write, tm
     write("empty/cats/.DS_Store", "x")
     assert "holds no files" in refusal(tmp_path / "empty")
     assert "does not exist" in refusal(tmp_path / "absent.yaml")
+    assert "is empty" in refusal(write("blank.yaml", "# Nothing yet."))
     assert "must end in .yaml" in refusal(write("config.toml", ""))
 
 
@@ -98,6 +99,7 @@ def test_text_stays_text(write):
         ("64", "!!int many", 6, "not a valid"),
         ("dataset: pets", "dataset: pest", 5, "did you mean 'pets'"),
         ("    dataset", "\tdataset", 5, "cannot start any token"),
+        ("batch_size: ", "batch_size:\xa0", 7, "expected ':'"),
         ("loaders", "loader", 3, "did you mean 'loaders'"),
         ("ImageFolder", "ImageFoldr", 2, "did you mean 'ImageFolder'"),
         ("root", "roots", 2, "did you mean 'root'"),
@@ -158,6 +160,12 @@ def test_references_anchors_and_the_environment_are_resolved_after_overrides(wri
     assert config.datasets["pets"].args == {"root": "/data/pets"}
     assert (config.loaders["a"].batch_size, config.loaders["a"].transforms[0].args) == (4, {"size": 96})
     assert (config.loaders["a"].seed, config.loaders["b"].seed) == (0, 96)
+
+
+def test_a_composed_dataset_names_others_or_holds_them(write):
+    text = "datasets:\n  a: Demo\n  b: {type: Concat, args: {datasets: [a, {type: Demo}]}}"
+    assert load(write("a.yaml", text)).config.datasets["b"].args == {"datasets": ["a", {"type": "Demo"}]}
+    assert "a.yaml:3: datasets.b.args.datasets.1.type" in refusal(write("a.yaml", text.replace("Demo}", "Dem}")))
 
 
 def test_a_dataset_inside_a_loader_gets_a_name(write):

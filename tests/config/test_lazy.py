@@ -34,8 +34,7 @@ def test_arguments_keep_their_identity_and_can_be_left_unmade():
     assert instantiate(LazyCall(Pair)(left=LazyCall(int)(), _recursive_=False)).left == {"_target_": int}
 
 
-def test_built_in_types_become_real_objects(tmp_path, monkeypatch):
-    monkeypatch.setenv("DATASERVICE_STATE_DIR", str(tmp_path / "state"))
+def test_built_in_types_become_real_objects(tmp_path):
     (tmp_path / "pets/cats").mkdir(parents=True)
     Image.new("RGB", (5, 4)).save(tmp_path / "pets/cats/a.png")
     pets = instantiate(LazyCall("Concat")(datasets=[LazyCall(ImageFolder)(root="pets")] * 2), base=tmp_path)
