@@ -45,12 +45,12 @@ def _resize(pixels: Array, height: int, width: int, filter: int, antialias: bool
 
         flag = cv2.INTER_LINEAR if filter == BILINEAR else cv2.INTER_CUBIC
         resized = np.dstack([cv2.resize(plane, (width, height), interpolation=flag) for plane in planes])
-    if pixels.dtype.kind == "f":
-        return resized.astype(pixels.dtype, copy=False)
-    low, high = (0, 1) if pixels.dtype.kind == "b" else (np.iinfo(pixels.dtype).min, np.iinfo(pixels.dtype).max)
-    return np.rint(resized, dtype=np.float64).clip(low, high).astype(pixels.dtype)
+    if pixels.dtype.kind != "f":
+        low, high = (0, 1) if pixels.dtype.kind == "b" else (np.iinfo(pixels.dtype).min, np.iinfo(pixels.dtype).max)
+        resized = np.rint(resized, dtype=np.float64).clip(low, high)
+    return np.asarray(resized, pixels.dtype)
 
 
 def _nearest(length: int, resized: int) -> Array:
     ramp = Image.fromarray(np.arange(length, dtype=np.int32)[None])
-    return np.asarray(ramp.resize((resized, 1), Image.Resampling.NEAREST))[0]
+    return np.asarray(ramp.resize((resized, 1), Image.Resampling.NEAREST)).ravel()

@@ -25,6 +25,11 @@ def inner(function: F) -> F:
     return cast(F, numba.njit(no_cpython_wrapper=True, **_OPTIONS)(function))
 
 
+def inlined(function: F) -> F:
+    """Do as `inner` does, for a function that is small or called in a hot loop: a call pushes each array's header."""
+    return cast(F, numba.njit(no_cpython_wrapper=True, forceinline=True, **_OPTIONS)(function))
+
+
 def entry(*arguments: Any, uses: Sequence[Any] = ()) -> Callable[[F], F]:
     """Compile a function for Python to call, or load it from Numba's cache.
 

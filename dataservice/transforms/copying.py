@@ -3,7 +3,7 @@
 import numpy as np
 
 from dataservice.transforms.compiling import inner
-from dataservice.transforms.simd import BLOCK, LANES, mover, prefetch
+from dataservice.transforms.simd import BLOCK, mover, prefetch
 from dataservice.transforms.view import CONSTANT, EDGE, REFLECT, Axis
 from dataservice_client.wire import Bytes
 
@@ -12,7 +12,7 @@ SMALL_BYTES = 8192
 
 _COPY, _MIRROR_GREY, _MIRROR_COLOUR, _SPLIT, _MIRROR_AND_SPLIT = range(5)
 _move = mover((1, False, False), (1, True, False), (3, True, False), (3, False, True), (3, True, True))
-_ROWS_AHEAD = 6
+_ROWS_AHEAD, _BAND = 6, 64
 
 
 @inner
@@ -86,25 +86,24 @@ def copy(
         low = high = 0
     else:
         left = start + (xs.start + xs.offset + (1 - high if mirrored else low)) * channels
-        fetched = (high - low) * channels + LANES if height * pitch > SMALL_BYTES else 0
         for y in range(height):
             row = _locate(ys, border, y)
             if row >= 0:
-                for column in range(0, fetched, LANES):
-                    prefetch(source, left + (row + _ROWS_AHEAD * ys.step) * pitch + column)
+                if height * pitch > SMALL_BYTES:
+                    prefetch(source, left + (row + _ROWS_AHEAD * ys.step) * pitch, (high - low) * channels)
                 _move(way, source, left + row * pitch, count, out, to + (y * width + low) * pixel_step, channel_step)
 
     # The other columns go a byte at a time, in bands of rows that stay in the cache.
     if border == CONSTANT and low < high:
         return
-    for top in range(0, height, LANES):
+    for top in range(0, height, _BAND):
         for i in range(width - (high - low)):
             x = i if i < low else i + high - low
             column = _locate(xs, border, x)
-            for y in range(top, min(top + LANES, height) if column >= 0 else top):
+            for y in range(top, min(top + _BAND, height) if column >= 0 else top):
                 row = _locate(ys, border, y)
                 read, write = start + row * pitch + column * channels, to + (y * width + x) * pixel_step
-                if row >= 0 and channels == 3:
+                if row >= 0 and channels == 3:  # A constant count is unrolled.
                     for channel in range(3):
                         out[np.uint64(write + channel * channel_step)] = source[np.uint64(read + channel)]
                 elif row >= 0:

@@ -10,7 +10,7 @@ import numpy as np
 
 from dataservice import limits
 from dataservice.hashing import Draws, Indices, Keys
-from dataservice.transforms import annotations
+from dataservice.transforms import annotations, any_dtype
 from dataservice.transforms.base import Transform, image_of, with_image
 from dataservice.transforms.view import NEAREST, NO_FILTER, Axis, Layout, first_row, reach
 from dataservice_client.errors import ConfigError, LimitExceeded
@@ -48,7 +48,7 @@ class Fused:
         An error about one image has its `row` in the details.
         """
         layout = Layout(np.array(sizes.T, np.int64, order="C"))
-        if layout.sizes.min() < 1:
+        if layout.sizes.min(initial=1) < 1:
             row = first_row(layout.sizes < 1)
             raise ConfigError("the image is empty: its size is {}×{}".format(*sizes[row]), row=row)
         for step, own in zip(self.steps, keys, strict=True):
@@ -70,18 +70,22 @@ def fuse(steps: Sequence[Geometric], channels_first: bool = False) -> list[Fused
     return [Fused(run, channels_first and run is runs[-1]) for run in runs]
 
 
+def _working_pixels(layout: Layout) -> Array:
+    """Resizing holds the old height at the old and the new width, and works on 64 rows and columns at a time."""
+    before, after = np.maximum(layout.before.size, 64.0), layout.view.size
+    pixels: Array = before[0] * np.maximum(before[1], after[1]) * (layout.filter != NO_FILTER)
+    return pixels
+
+
 def _check_limits(layout: Layout) -> None:
-    table = layout.before.table
-    if table.max() <= limits.OUTPUT_SIDE and (not layout.filter or layout.view.table.max() <= limits.OUTPUT_SIDE):
+    if all(view.table.max(initial=0) <= limits.OUTPUT_SIDE for view in {layout.before, layout.view}):
         return
-    before, after, allowed = layout.before.size, layout.view.size, np.maximum(layout.sizes, limits.OUTPUT_SIDE)
-    # The kernel works on 64 rows and 64 columns at a time, and holds the old height at the new width.
-    work = np.maximum(before[0], 64) * np.maximum(np.maximum(before[1], after[1]), 64.0) * bool(layout.filter)
+    after, allowed = layout.view.size, np.maximum(layout.sizes, limits.OUTPUT_SIDE)
     for what, values, limit in (
         ("a side of the transformed image", np.where(after > allowed, after, 0).max(0), limits.OUTPUT_SIDE),
         ("a side of the resized image", layout.resized.max(0), limits.IMAGE_PIXELS),
         ("the pixel count of the transformed image", after.prod(0, np.float64), limits.IMAGE_PIXELS),
-        ("the pixel count needed for resizing", work, limits.IMAGE_PIXELS),
+        ("the pixel count needed for resizing", _working_pixels(layout), limits.IMAGE_PIXELS),
     ):
         if values.max() > limit:
             row = first_row(values > limit)
@@ -136,8 +140,9 @@ class Plan:
             limits.check("the transformed image's byte count", math.prod(shape) * pixels.itemsize, limits.ARRAY_BYTES)
             out = np.empty(shape, pixels.dtype)
         if pixels.dtype != np.uint8:
+            self._check_depth(pixels[0, 0].nbytes)
             fills = _fills(self._fills, channels or 1, pixels.dtype)
-            result = _any_dtype().render(self._layout, row, np.atleast_3d(pixels), self._filter, fills)
+            result = any_dtype.render(self._layout, row, np.atleast_3d(pixels), self._filter, fills)
             out[...] = (result.transpose(2, 0, 1) if self._channels_first else result).reshape(shape)
         elif out.flags.c_contiguous and out.dtype == np.uint8:
             self._run(row, pixels.ravel(), _START, channels, out[None])
@@ -155,6 +160,7 @@ class Plan:
         shape, layout = (len(offsets), *self.shape(first, channels)), self._layout
         if out.shape != shape or out.dtype != np.uint8 or not out.flags.c_contiguous:
             raise ValueError(f"out must be C-contiguous uint8 {shape}, not {out.dtype} {out.shape}")
+        self._check_depth(channels)
         _kernel().render(
             buffer,
             offsets,
@@ -172,6 +178,12 @@ class Plan:
             self._channels_first,
             out.reshape(-1),
         )
+
+    def _check_depth(self, pixel_bytes: int) -> None:
+        """The limits on pixel counts, which `plan` checks, bound the memory only up to four bytes a pixel."""
+        if pixel_bytes > 4:
+            needed = int(_working_pixels(self._layout).max()) * pixel_bytes
+            limits.check("the byte count needed for resizing", needed, limits.ARRAY_BYTES)
 
     def follow(self, row: int, sample: Any) -> Any:
         """Return `sample` with its boxes, polygons and masks moved as the row's image is; itself if it has none."""
@@ -222,15 +234,9 @@ def _fills(fills: tuple[tuple[float, ...], ...], channels: int, dtype: np.dtype[
 
 @functools.cache
 def _kernel() -> ModuleType:
-    from dataservice.transforms import kernel  # Numba takes a third of a second and 100 MB.
+    from dataservice.transforms import kernel  # Importing Numba takes time and memory.
 
     return kernel
-
-
-def _any_dtype() -> ModuleType:
-    from dataservice.transforms import any_dtype
-
-    return any_dtype
 
 
 def warm() -> None:

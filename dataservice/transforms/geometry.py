@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Annotated, Literal
 
 import numpy as np
+from numpy.typing import NDArray
 from pydantic import Field
 
 from dataservice import hashing, limits
@@ -48,7 +49,7 @@ def _filter(interpolation: Interpolation) -> int:
     return _FILTERS[interpolation] if isinstance(interpolation, str) else _PILLOW_FILTERS[interpolation]
 
 
-def _anywhere(slack: Indices, draws: np.typing.NDArray[np.float64]) -> Indices:
+def _anywhere(slack: Indices, draws: NDArray[np.float64]) -> Indices:
     """Return corners spread evenly from 0 to `slack`, inclusive."""
     return (draws * (slack + 1)).astype(np.int64)
 
@@ -137,7 +138,7 @@ class Pad(Geometric):
         view = layout.view
         if self._cuts:
             left = view.size - self._cut.sum(0)
-            if left.min() < 1:
+            if left.min(initial=1) < 1:
                 row = first_row(left < 1)
                 height, width = view.size[:, row]
                 raise ConfigError(f"the negative padding leaves nothing of a {height}×{width} image", row=row)
@@ -171,7 +172,7 @@ class RandomCrop(Geometric):
         margin = self._pad.added[0]
         if self._pad_if_needed:  # What is missing is added on both sides.
             margin, slack = margin - np.minimum(slack, 0), np.abs(slack)
-        elif slack.min() < 0:
+        elif slack.min(initial=0) < 0:
             row = first_row(slack < 0)
             wanted, found = ("{}×{}".format(*size) for size in (self._size[:, 0], (slack + self._size)[:, row]))
             raise ConfigError(f"RandomCrop cannot take {wanted} from a {found} image; set pad_if_needed", row=row)

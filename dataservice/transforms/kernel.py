@@ -14,8 +14,10 @@ _INT, _FLAG, _SIZES, _VIEW = types.int64, types.boolean, given(types.int64, 2), 
 
 
 @inner
-def _axis(table: Indices, axis: int, row: int) -> Axis:
-    return Axis(table[0, axis, row], table[1, axis, row], table[2, axis, row], table[3, axis, row], table[4, axis, row])
+def _axes(table: Indices, row: int) -> tuple[Axis, Axis]:
+    y = Axis(table[0, 0, row], table[1, 0, row], table[2, 0, row], table[3, 0, row], table[4, 0, row])
+    x = Axis(table[0, 1, row], table[1, 1, row], table[2, 1, row], table[3, 1, row], table[4, 1, row])
+    return y, x
 
 
 @inner
@@ -23,6 +25,13 @@ def _shown(axis: Axis, border: int) -> Axis:
     """Return a plain view of the part of the region that `axis` needs."""
     low, high = _reach(axis, border)
     return Axis(axis.start, axis.extent, low, 1, high - low)
+
+
+@inner
+def _region(ys: Axis, xs: Axis, start: int, pitch: int, channels: int) -> resample.Rows:
+    """Return the bytes that a plain view shows of the image at `start`."""
+    corner = start + (ys.start + ys.offset) * pitch + (xs.start + xs.offset) * channels
+    return resample.Rows(corner, pitch, xs.size * channels, ys.size)
 
 
 @entry(
@@ -49,58 +58,41 @@ def render(
     out: Bytes,
 ) -> None:
     """Write the rows of a `Layout` from `first` on, one for each offset, end to end into `out`."""
-    to = np.int64(0)
-    vertical, horizontal = np.int64(0), np.int64(1)
+    # Numba compiles a function once more for each literal that it is passed, so these two are computed.
+    zero, interleaved = first * 0, first < 0
+    end = zero
     for i in range(len(offsets)):
-        row = first + i
+        row, following = first + i, min(i + 1, len(offsets) - 1)
         source, start, pitch = buffer, offsets[i], sizes[1, row] * channels
         if start < 0 or start > len(buffer) - sizes[0, row] * pitch:
             raise ValueError("an image lies outside the buffer")
-        ys, xs = _axis(before, vertical, row), _axis(before, horizontal, row)
-        out_ys, out_xs = _axis(after, vertical, row), _axis(after, horizontal, row)
+        (ys, xs), (out_ys, out_xs) = _axes(before, row), _axes(after, row)
+        to, end = end, end + out_ys.size * out_xs.size * channels
         if filter == NO_FILTER:
-            if i + 1 < len(offsets) and sizes[0, row] * pitch <= copying.SMALL_BYTES:
-                for byte in range(0, sizes[0, row] * pitch + simd.LANES, simd.LANES):
-                    simd.prefetch(buffer, offsets[i + 1] + byte)
+            if sizes[0, row] * pitch <= copying.SMALL_BYTES:
+                simd.prefetch(buffer, offsets[following], sizes[0, row] * pitch)
             copying.copy(source, start, pitch, channels, ys, xs, border_before, fills[0], planar, out, to)
-            to += ys.size * xs.size * channels
             continue
-        zero, no = np.int64(0), np.bool_(False)
-        upcoming = (zero, zero, zero)
-        if i + 1 < len(offsets):
-            next_ys = _shown(_axis(before, vertical, row + 1), border_before)
-            next_xs = _shown(_axis(before, horizontal, row + 1), border_before)
-            next_pitch = sizes[1, row + 1] * channels
-            corner = (next_ys.start + next_ys.offset) * next_pitch + (next_xs.start + next_xs.offset) * channels
-            upcoming = (offsets[i + 1] + corner, next_pitch, next_xs.size * channels)
+
+        next_ys, next_xs = _axes(before, first + following)
+        next_ys, next_xs = _shown(next_ys, border_before), _shown(next_xs, border_before)
+        upcoming = _region(next_ys, next_xs, offsets[following], sizes[1, first + following] * channels, channels)
+
+        # A row that really shows padding, before or after its resizing, goes through a copy on that side.
         if copying.padded(ys) or copying.padded(xs):
             padded = np.empty(ys.size * xs.size * channels, np.uint8)
-            copying.copy(source, start, pitch, channels, ys, xs, border_before, fills[0], no, padded, zero)
+            copying.copy(source, start, pitch, channels, ys, xs, border_before, fills[0], interleaved, padded, zero)
             source, start, pitch = padded, zero, xs.size * channels
             ys, xs = Axis(0, ys.size, 0, 1, ys.size), Axis(0, xs.size, 0, 1, xs.size)
-        pads = copying.padded(out_ys) or copying.padded(out_xs)
-        new_ys, new_xs, target = out_ys, out_xs, out
-        if pads:
-            new_ys, new_xs = _shown(out_ys, border_after), _shown(out_xs, border_after)
-            target = np.empty(new_ys.size * new_xs.size * channels, np.uint8)
-        tops, down = weights.weigh(ys, resized[0, row], new_ys, filter, antialias)
-        lefts, across = weights.weigh(xs, resized[1, row], new_xs, filter, antialias)
-        resample.resample(
-            source,
-            start,
-            pitch,
-            channels,
-            tops,
-            weights.quantize(down),
-            lefts,
-            weights.quantize(across),
-            planar and not pads,
-            target,
-            zero if pads else to,
-            upcoming,
-        )
-        if pads:
-            source, pitch = target, new_xs.size * channels
-            start = -(new_ys.start + new_ys.offset) * pitch - (new_xs.start + new_xs.offset) * channels
+        direct = not (copying.padded(out_ys) or copying.padded(out_xs))
+        new_ys, new_xs = (out_ys, out_xs) if direct else (_shown(out_ys, border_after), _shown(out_xs, border_after))
+        down = weights.taps_for(ys, resized[0, row], new_ys, filter, antialias)
+        across = weights.taps_for(xs, resized[1, row], new_xs, filter, antialias)
+        if direct:
+            resample.resample(source, start, pitch, channels, down, across, planar, out, to, upcoming)
+        else:
+            part = np.empty(new_ys.size * new_xs.size * channels, np.uint8)
+            resample.resample(source, start, pitch, channels, down, across, interleaved, part, zero, upcoming)
+            source, pitch = part, new_xs.size * channels
+            start = -_region(new_ys, new_xs, zero, pitch, channels).start
             copying.copy(source, start, pitch, channels, out_ys, out_xs, border_after, fills[1], planar, out, to)
-        to += out_ys.size * out_xs.size * channels

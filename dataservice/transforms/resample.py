@@ -4,20 +4,37 @@ Vectors can only blend whole rows. So the pass across takes a strip of LANES row
 columns, and transposes the result back. Where each blended column is put gives the flip and the layout for free.
 """
 
-import numpy as np
-from numpy.typing import NDArray
+from typing import NamedTuple
 
-from dataservice.hashing import Indices
-from dataservice.transforms.compiling import inner
+import numpy as np
+
+from dataservice.transforms.compiling import inlined, inner
 from dataservice.transforms.simd import BLOCK, LANES, blend, prefetch, transpose
+from dataservice.transforms.weights import Taps
 from dataservice_client.wire import Bytes
 
-Table = NDArray[np.int32]
+
+class Rows(NamedTuple):
+    """Rows of bytes in a flat array: `height` of them, each `span` long, and `pitch` apart from `start`."""
+
+    start: int
+    pitch: int
+    span: int
+    height: int
 
 
-@inner
-def _whole_vectors(count: int) -> int:
-    return (count + LANES - 1) // LANES * LANES
+@inlined
+def _transpose_strip(source: Bytes, strip: Rows, out: Bytes, to: int) -> None:
+    """Write each column of the strip's first LANES rows as one vector. Lanes past its last row hold anything."""
+    start, pitch, span, height = strip
+    if start + (LANES - 1) * pitch + max(span, BLOCK) <= len(source):
+        for column in range(0, span, BLOCK):
+            column = max(min(column, span - BLOCK), 0)
+            transpose(source, start + column, pitch, out, to + column * LANES, LANES)
+    else:  # Whole blocks would reach past the end of the source.
+        for row in range(min(height, LANES)):
+            for column in range(span):
+                out[np.uint64(to + column * LANES + row)] = source[np.uint64(start + row * pitch + column)]
 
 
 @inner
@@ -26,20 +43,19 @@ def resample(
     start: int,
     pitch: int,
     channels: int,
-    tops: Indices,
-    down: Table,
-    lefts: Indices,
-    across: Table,
+    down: Taps,
+    across: Taps,
     planar: bool,
     out: Bytes,
     to: int,
-    upcoming: tuple[int, int, int],
+    upcoming: Rows,
 ) -> None:
-    """Write at `out[to]` the image at `source[start]`, whose rows are `pitch` apart, blended by the two tables.
+    """Write at `out[to]` the image at `source[start]`, whose rows are `pitch` apart, blended along each axis.
 
-    `upcoming` is the start, pitch and row length of what will be read next from `source`.
+    `upcoming` is what the next call will read from `source`.
     """
-    height, width, taps_down, taps_across = len(tops), len(lefts), len(down) - 1, len(across) - 1
+    (tops, down_table), (lefts, across_table) = down, across
+    height, width, taps_down, taps_across = len(tops), len(lefts), len(down_table) - 1, len(across_table) - 1
     top, left = min(tops[0], tops[-1]), min(lefts[0], lefts[-1])
     rows = max(tops[0], tops[-1]) + taps_down - top
     span = (max(lefts[0], lefts[-1]) + taps_across - left) * channels
@@ -47,10 +63,10 @@ def resample(
     planes, run = (channels, width) if planar else (1, width * channels)
     pixel = channels * LANES
     pixel_step, spacing = (LANES, width) if planar else (pixel, 1)
-    line = _whole_vectors(width * channels)
+    line = (width * channels + LANES - 1) // LANES * LANES
 
     # The scratch holds a transposed strip, its blended columns, every row at its new width, and one spare vector.
-    scratch = np.empty((max(span, BLOCK) + line + 3) * LANES + max(rows, LANES) * line, np.uint8)
+    scratch = np.empty((max(span, BLOCK) + line + 2) * LANES + max(rows, LANES) * line, np.uint8)
     columns = -np.int64(scratch.ctypes.data) % LANES
     blended = columns + max(span, BLOCK) * LANES
     resized = blended + line * LANES
@@ -59,47 +75,35 @@ def resample(
     done = written = 0
     while done < rows:
         first = max(min(done, rows - LANES), 0)  # The last strip overlaps the one before it.
-        strip = start + first * pitch
-        if strip + (LANES - 1) * pitch + max(span, BLOCK) <= len(source):
-            for column in range(0, span, BLOCK):
-                column = max(min(column, span - BLOCK), 0)
-                transpose(source, strip + column, pitch, scratch, columns + column * LANES, LANES)
-        else:
-            for row in range(min(rows, LANES)):
-                for column in range(span):
-                    scratch[np.uint64(columns + column * LANES + row)] = source[np.uint64(strip + row * pitch + column)]
         done = first + LANES
+        _transpose_strip(source, Rows(start + first * pitch, pitch, span, rows - first), scratch, int(columns))
 
-        # The next strip is fetched from memory, a little at each step, while this one is blended.
-        ahead, ahead_pitch, ahead_span = (strip + LANES * pitch, pitch, span) if done < rows else upcoming
-        ahead_rows = min(rows - done, LANES) if done < rows else LANES
-        fetches, fetched = (ahead_span // LANES + 2) * ahead_rows // width + 1, 0
+        # The hardware cannot follow so many rows at once, so the next strip is asked for while this one is blended.
+        ahead = Rows(start + done * pitch, pitch, span, rows - done) if done < rows else upcoming
+        fetched = 0
         for x in range(width):
-            for _ in range(fetches if ahead_rows else 0):
-                prefetch(source, ahead + fetched)
-                fetched += LANES
-                if fetched >= ahead_span + LANES:
-                    ahead, fetched, ahead_rows = ahead + ahead_pitch, 0, ahead_rows - 1
-                    if not ahead_rows:
-                        break
+            while fetched < ahead.height and fetched * width < (x + 1) * LANES:
+                prefetch(source, ahead.start + fetched * ahead.pitch, ahead.span)
+                fetched += 1
             read, write = columns + (lefts[x] - left) * pixel, blended + x * pixel_step
-            blend(scratch, read, pixel, pixel, across, x, width, taps_across, scratch, write, spacing)
+            blend(scratch, read, pixel, pixel, across_table, x, width, taps_across, scratch, write, spacing)
 
         for column in range(0, line, LANES):
             for row in range(0, min(rows, LANES), BLOCK):
                 read, write = blended + column * LANES + row, resized + (first + row) * line + column
                 transpose(scratch, read, LANES, scratch, write, line)
 
+        # The pass down takes each output row as soon as its taps are ready, while they are still in the cache.
         while written < height:
             y = written if tops[0] <= tops[-1] else height - 1 - written
             if tops[y] - top + taps_down > done:
                 break
             written += 1
             for plane in range(planes):
-                row, out_row = resized + (tops[y] - top) * line + plane * run, to + (plane * height + y) * run
+                read, write = resized + (tops[y] - top) * line + plane * run, to + (plane * height + y) * run
                 if run >= LANES:
-                    blend(scratch, row, line, run, down, y, height, taps_down, out, out_row, 1)
+                    blend(scratch, read, line, run, down_table, y, height, taps_down, out, write, 1)
                 else:
-                    blend(scratch, row, line, LANES, down, y, height, taps_down, scratch, spare, 1)
+                    blend(scratch, read, line, LANES, down_table, y, height, taps_down, scratch, spare, 1)
                     for column in range(run):
-                        out[np.uint64(out_row + column)] = scratch[np.uint64(spare + column)]
+                        out[np.uint64(write + column)] = scratch[np.uint64(spare + column)]

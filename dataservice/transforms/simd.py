@@ -23,6 +23,7 @@ NARROW_TAPS = 32
 NARROW_BITS, WIDE_BITS = 14, 22
 """The binary places in the weights of those two cases. A narrow weight is written twice, to fill 32 bits."""
 
+_CACHE_LINE = 64
 _UNROLLED_TAPS = range(2, 7)
 _INT = ir.IntType(32)
 
@@ -89,11 +90,13 @@ def _operation(emit: Callable[..., None]) -> Any:
 
 
 @_operation
-def prefetch(code: _Code, array: Any, index: Any) -> None:
-    """Start to load a cache line into the second-level cache. An index outside the array is harmless."""
+def prefetch(code: _Code, array: Any, start: Any, length: Any) -> None:
+    """Start to load `length` bytes into the second-level cache. They may lie outside the array, harmlessly."""
     kind = ir.FunctionType(ir.VoidType(), [array.type, _INT, _INT, _INT])
     function = cgutils.get_or_insert_function(code.b.module, kind, "llvm.prefetch.p0")
-    code.b.call(function, [code.at(array, index), _INT(0), _INT(2), _INT(1)])
+    stop = code.b.add(code.b.add(start, length), start.type(_CACHE_LINE - 1))
+    with cgutils.for_range_slice(code.b, start, stop, start.type(_CACHE_LINE)) as (index, _):
+        code.b.call(function, [code.at(array, index), _INT(0), _INT(2), _INT(1)])
 
 
 @_operation
@@ -117,7 +120,10 @@ def transpose(code: _Code, source: Any, start: Any, pitch: Any, out: Any, to: An
 
 
 def _narrow_products(code: _Code, pixels: Any, weight: Any) -> list[Any]:
-    """Multiply the even and the odd bytes, less 128, by a weight, keeping 6 binary places in 16 bits."""
+    """Multiply the even and the odd bytes, less 128, by a weight, keeping 6 binary places in 16 bits.
+
+    LLVM turns each widening, product and narrowing into one instruction.
+    """
     b, kind = code.b, _lanes(16)
     double = ir.VectorType(_INT, kind.count)
     centred = b.xor(pixels, _all(kind, 0x8080))
@@ -154,20 +160,22 @@ def blend(code: _Code, source: Any, start: Any, pitch: Any, length: Any, *rest: 
             value = code.load(code.at(table, b.mul(b.add(tap, number(1)), stride)), 1, 32)
             return b.bitcast(code.shuffle(value, value, [0] * (LANES // 4)), _lanes(bits))
 
-        initial, weights = spread(number(-1)), [spread(number(tap)) for tap in range(unrolled)]
+        initial = spread(number(-1))
         with code.cover(length, LANES) as column:
             sums = [cgutils.alloca_once_value(b, initial) for _ in range(bits // 8)]
 
-            def add(tap: Any, weight: Any) -> None:
+            def add(tap: Any) -> None:
+                # Loaded outside the loop, a weight would be widened there, and narrowed again for each product.
+                weight = spread(tap)
                 pixels = code.load(code.at(source, b.add(column, b.mul(tap, pitch))), LANES * 8 // bits, bits)
                 for total, product in zip(sums, multiply(code, pixels, weight), strict=True):
                     b.store(b.add(b.load(total), product), total)
 
-            for tap, weight in enumerate(weights):
-                add(number(tap), weight)
+            for tap in range(unrolled):
+                add(number(tap))
             if not unrolled:
                 with cgutils.for_range(b, taps) as loop:
-                    add(loop.index, spread(loop.index))
+                    add(loop.index)
             code.store(_pack(code, [b.load(total) for total in sums], places), code.at(out, b.mul(column, spacing)))
 
     done = b.append_basic_block()

@@ -10,13 +10,22 @@ from dataservice.transforms.compiling import inner
 from dataservice.transforms.simd import NARROW_BITS, NARROW_TAPS, WIDE_BITS
 from dataservice.transforms.view import BILINEAR, NEAREST, Axis
 
+Taps = tuple[Indices, NDArray[np.int32]]
+"""The first source pixel that each output pixel blends, and the table that `simd.blend` takes."""
+
 
 @inner
-def weigh(before: Axis, resized: int, after: Axis, filter: int, antialias: bool) -> tuple[Indices, NDArray[np.float64]]:
-    """Return the first source pixel that each output pixel blends, and the weights from there on, as taps × outputs.
+def taps_for(before: Axis, resized: int, after: Axis, filter: int, antialias: bool) -> Taps:
+    """Resize the view `before` to `resized` pixels, of which `after` is a view. Neither view may show padding."""
+    firsts, weights = _weigh(before, resized, after, filter, antialias)
+    return firsts, _quantize(weights)
 
-    The view `before` is resized to `resized` pixels, and `after` is the view of those. Neither may show padding.
-    """
+
+@inner
+def _weigh(
+    before: Axis, resized: int, after: Axis, filter: int, antialias: bool
+) -> tuple[Indices, NDArray[np.float64]]:
+    """Return each output pixel's first source pixel, and the weights from there on, as taps × outputs."""
     length, count = before.size, after.size
     scale = length / resized
     stretch = scale if antialias and scale > 1 else 1.0
@@ -67,13 +76,13 @@ def weigh(before: Axis, resized: int, after: Axis, filter: int, antialias: bool)
 
 
 @inner
-def quantize(weights: NDArray[np.float64]) -> NDArray[np.int32]:
-    """Return the table that `simd.blend` takes. `weights` is used up."""
+def _quantize(weights: NDArray[np.float64]) -> NDArray[np.int32]:
+    """Return a row of starting sums, and then the weights as integers. `weights` is used up."""
     taps, count = weights.shape
     narrow = taps <= NARROW_TAPS
     one, repeat = (1 << NARROW_BITS, 0x10001) if narrow else (1 << WIDE_BITS, 1)
     # Half a level rounds. Narrow sums also get back their 128 levels, and the half step that each product drops.
-    start = (257 << NARROW_BITS - 9) + taps // 2 if narrow else one // 2
+    start = (257 << (NARROW_BITS - 9)) + taps // 2 if narrow else one // 2
     table = np.empty((taps + 1, count), np.int32)
     for i in range(count):
         table[0, i] = start * repeat

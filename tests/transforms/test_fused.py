@@ -252,3 +252,14 @@ print(hashing.digest(*outputs))
 def test_the_bytes_are_the_same_on_any_cpu_with_or_without_a_cache(environment):
     printed = subprocess.check_output([sys.executable, "-c", DIGEST], env=os.environ | environment, text=True)
     assert printed.strip() == "ece11c4f9bac6cae2940504469b72ffd"
+
+
+def test_a_batch_whose_rows_were_all_skipped_can_be_planned():
+    steps = [Pad(-1), RandomResizedCrop(9), RandomCrop(4), RandomHorizontalFlip()]
+    assert fuse(steps)[0].plan(np.zeros((0, 2), np.int64), keys_for(steps, 0)).uniform
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.float32])
+def test_many_channels_cannot_take_unbounded_memory(dtype):
+    with pytest.raises(LimitExceeded, match="needed for resizing"):
+        Resize([1, 16_000])(np.zeros((16_000, 1, 100), dtype), Draws(0))
