@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+import xxhash
+
 from dataservice.config.context import is_url
 from dataservice_client.errors import DatasetChanged
 
@@ -19,6 +21,15 @@ class File(NamedTuple):
 
     def changed(self) -> DatasetChanged:
         return DatasetChanged(f"{self.path} has changed since it was indexed; refresh the dataset", file=self.path)
+
+
+Span = tuple[File, int, int]
+"""A file, an offset and a length."""
+
+
+def stamp_of(tag: str) -> int:
+    """Hash an ETag, which some stores quote in a reply and not in a listing."""
+    return xxhash.xxh3_64_intdigest(tag.removeprefix("W/").strip('"').encode()) >> 1
 
 
 def join(root: str, name: str) -> str:

@@ -6,21 +6,18 @@ from typing import Annotated, Any
 import numpy as np
 from pydantic import Field
 
-from dataservice import hashing, limits
+from dataservice import hashing
 from dataservice.config.context import Context, is_url
 from dataservice.hashing import Indices
 from dataservice.imaging import Encoded
 from dataservice.sources.base import Source
 from dataservice.sources.file import is_hidden, join
 from dataservice.sources.index import Index, IndexWriter, checksum
+from dataservice.sources.listed_images import IMAGE_SUFFIXES, MinSide
 from dataservice.sources.listing import FileTable, Listing
 from dataservice.sources.storage import Storage
 from dataservice_client.errors import ConfigError
 from dataservice_client.wire import Array
-
-IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif", ".ppm", ".pgm", ".jfif", ".mpo")
-
-MinSide = Annotated[int, Field(ge=1, le=limits.OUTPUT_SIDE)] | None
 
 
 class ImageFolder(Source):

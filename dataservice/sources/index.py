@@ -19,10 +19,10 @@ from typing import Any, BinaryIO
 
 import numpy as np
 import xxhash
-from filelock import FileLock
+from filelock import FileLock, Timeout
 
 from dataservice import hashing
-from dataservice.config.context import Context
+from dataservice.config.context import Context, progress
 from dataservice_client.errors import DatasetChanged, StorageError
 from dataservice_client.wire import Array
 
@@ -61,7 +61,7 @@ class IndexWriter:
         self._write(array.reshape(-1).view(np.uint8).data)
 
     def append(self, name: str, data: bytes | memoryview) -> int:
-        """Extend an array of bytes too large for memory, and return where `data` starts in it. No `add` may intervene."""
+        """Extend an array of bytes, and return where `data` starts in it. No other array may intervene."""
         if name not in self._arrays:
             self.add(name, b"")
         start = self._arrays[name][0]
@@ -134,7 +134,7 @@ class Index:
         index = cls(folder / f"{version}.index")
         try:
             folder.mkdir(parents=True, exist_ok=True)
-            with FileLock(folder / "lock"):
+            with _turn(FileLock(folder / "lock")):
                 if not index._is_sound():
                     _write(index.path, build)
                 status = index.path.stat()
@@ -181,6 +181,15 @@ class Index:
         except (FileNotFoundError, ValueError, struct.error):
             return False
         return True
+
+
+def _turn(lock: FileLock) -> contextlib.AbstractContextManager[Any]:
+    """Wait for whoever is building, and show meanwhile that this process has not hung."""
+    while True:
+        try:
+            return lock.acquire(timeout=1)
+        except Timeout:
+            progress("waiting for another process to build the index", 0)
 
 
 def _write(path: Path, build: Callable[[IndexWriter], None]) -> None:

@@ -3,9 +3,10 @@
 import io
 import posixpath
 from collections.abc import Iterator
+from typing import BinaryIO
 
 from dataservice.config.context import is_url, progress
-from dataservice.sources.file import File
+from dataservice.sources.file import File, join
 from dataservice.sources.storage import Storage
 from dataservice_client.errors import ConfigError
 
@@ -27,19 +28,24 @@ def read_lines(storage: Storage, file: File) -> Iterator[tuple[int, str]]:
     A byte-order mark and the line's end (LF, CRLF or CR) are removed; spaces and tabs are left to the caller.
     """
     with storage.open(file) as stream:
-        # Undecodable bytes are let through at first, so that the error can name their line.
-        text = io.TextIOWrapper(stream, "utf-8", "surrogateescape")
-        for number, line in enumerate(iter(lambda: text.readline(LINE_BYTES), ""), start=1):
-            if len(line) == LINE_BYTES:
-                raise line_error(file.path, number, f"it is longer than the limit of {LINE_BYTES} characters")
-            if "\0" in line or (not line.isascii() and not _encodes(line)):
-                raise not_utf8(file.path, number)
-            if number % 65_536 == 0:
-                progress(f"reading {file.path}", stream.tell(), file.size)
-            # Files that were joined together have a mark at the start of each part.
-            line = line.removeprefix("\ufeff").removesuffix("\n")
+        for number, line in decoded_lines(file, stream):
             if line and not line.isspace():
-                yield number, line
+                yield number, line.removesuffix("\n")
+
+
+def decoded_lines(file: File, stream: BinaryIO) -> Iterator[tuple[int, str]]:
+    """Yield every line with its number, ended by LF."""
+    # Undecodable bytes are let through at first, so that the error can name their line.
+    text = io.TextIOWrapper(stream, "utf-8", "surrogateescape")
+    for number, line in enumerate(iter(lambda: text.readline(LINE_BYTES), ""), start=1):
+        if len(line) == LINE_BYTES:
+            raise line_error(file.path, number, f"it is longer than the limit of {LINE_BYTES} characters")
+        if "\0" in line or (not line.isascii() and not _encodes(line)):
+            raise not_utf8(file.path, number)
+        if number % 65_536 == 0 and stream.seekable():
+            progress(f"reading {file.path}", stream.tell(), file.size)
+        # Files that were joined together have a mark at the start of each part.
+        yield number, line.removeprefix("\ufeff")
 
 
 def listed_path(text: str) -> str:
@@ -57,3 +63,8 @@ def _encodes(line: str) -> bool:
     except UnicodeEncodeError:
         return False
     return True
+
+
+def under(folder: str, name: str) -> str:
+    """Put a relative `folder`, which may be empty, before a listed path that is relative."""
+    return join(folder, name) if folder and name else name

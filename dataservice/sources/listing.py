@@ -93,7 +93,7 @@ class Listing:
     ) -> tuple[Self, list[tuple[str, int]]]:
         storage.allow(root)
         by_folder: dict[str, list[tuple[str, File]]] = {}
-        for file in storage.remote.list(root):
+        for file in storage.remote.objects(root):
             name = file.path[len(root.rstrip("/")) + 1 :]
             if not any(map(is_hidden, name.split("/"))):
                 files = by_folder.setdefault(name.rpartition("/")[0], [])
@@ -150,9 +150,9 @@ class FileTable:
     """A saved `Listing`, read by row. It pickles small."""
 
     def __init__(self, storage: Storage, index: Index, listing: Listing, table: str = "files") -> None:
-        self._storage, self._index, self._table = storage, index, table
+        self.storage, self._index, self._table = storage, index, table
         self._root, self._length = listing.root, len(listing)
-        self._remote = is_url(listing.root) or b"://" in listing.names
+        self.remote = is_url(listing.root) or b"://" in listing.names
 
     def __len__(self) -> int:
         return self._length
@@ -165,11 +165,11 @@ class FileTable:
         return File(join(self._root, self.name(row)), stats.item(row, 0), stats.item(row, 1))
 
     def read(self, row: int) -> bytes:
-        return self._storage.read(self[row])
+        return self.storage.read(self[row])
 
     def prefetch(self, rows: Indices) -> None:
-        if self._remote:
-            self._storage.prefetch((file, 0, file.size) for file in map(self.__getitem__, rows.tolist()))
+        if self.remote:
+            self.storage.prefetch((file, 0, file.size) for file in map(self.__getitem__, rows.tolist()))
 
 
 def _stats(files: Iterable[File]) -> Array:

@@ -17,7 +17,6 @@ _AVAILABLE = hasattr(ctypes.CDLL(None), "statx")
 _statx = types.ExternalFunction("statx", types.intc(types.intc, types.uintp, types.intc, types.uintc, types.uintp))
 
 
-@numba.njit(nogil=True, cache=True)
 def _loop(folder: int, names: int, starts: Array, flags: int, status: Array, stats: Array) -> None:
     for row in range(len(starts)):
         if _statx(folder, names + starts[row], flags, _WANTED, status.ctypes.data) == 0:
@@ -26,6 +25,12 @@ def _loop(folder: int, names: int, starts: Array, flags: int, status: Array, sta
                 stats[row, 0] = status[5]
                 stats[row, 1] = status[14] * 1_000_000_000 + fields[30]
                 stats[row, 2] = status[12] * 1_000_000_000 + fields[26]
+
+
+try:
+    _compiled = numba.njit(nogil=True, cache=True)(_loop)
+except RuntimeError:  # No directory can hold the cache.
+    _compiled = numba.njit(nogil=True)(_loop)
 
 
 def stat_regular_files(folder: str, names: bytes, *, follow: bool) -> Array:
@@ -37,7 +42,7 @@ def stat_regular_files(folder: str, names: bytes, *, follow: bool) -> Array:
         descriptor = os.open(folder, os.O_PATH)
         try:
             flags = 0 if follow else _AT_SYMLINK_NOFOLLOW
-            _loop(descriptor, text.ctypes.data, starts, flags, np.zeros(32, np.int64), stats)
+            _compiled(descriptor, text.ctypes.data, starts, flags, np.zeros(32, np.int64), stats)
         finally:
             os.close(descriptor)
     return stats

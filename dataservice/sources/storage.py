@@ -2,7 +2,6 @@
 
 import contextlib
 import errno
-import io
 import os
 import stat
 import sys
@@ -10,13 +9,11 @@ from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any, BinaryIO
 
 from dataservice.config.context import Context, is_url
-from dataservice.sources.file import MISSING, File
+from dataservice.sources.file import MISSING, File, Span
 from dataservice_client.errors import ConfigError, DecodeError, StorageError
 
 if TYPE_CHECKING:
     from dataservice.sources.remote import Remote
-
-Span = tuple[File, int, int]  # A file, an offset and a length.
 
 ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG)
 _LARGEST_READ = 1 << 30  # Linux cuts a read short at 2 GiB.
@@ -63,7 +60,7 @@ class Storage:
         return File(path, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
 
     def file(self, path: str, base: str | None = None) -> File:
-        """Describe the file that an argument names, which must exist. A relative path starts at `base` or the config."""
+        """Describe the file that an argument names, which must exist. It is relative to `base` or the config."""
         file = self.stat(self.context.resolve(path, base))
         if file.size == MISSING:
             raise ConfigError(f"{file.path} does not exist or is not a regular file")
@@ -109,7 +106,7 @@ class Storage:
         """Open a file to index it. It can seek, and leaving the block raises DatasetChanged if it changed meanwhile."""
         if is_url(file.path):
             self.allow(file.path)
-            with io.BufferedReader(self.remote.open(file)) as stream:
+            with self.remote.open(file) as stream:
                 yield stream
             return
         descriptor = self.descriptor(file)
@@ -120,6 +117,15 @@ class Storage:
             self.check(file, descriptor)
         finally:
             os.close(descriptor)
+
+    def has_ranges(self, file: File) -> bool:
+        """Whether a part of the file can be read by itself. Some web servers send only whole files."""
+        return not is_url(file.path) or self.remote.has_ranges(file)
+
+    def unchanged(self, file: File) -> None:
+        """Raise DatasetChanged if a local file, whose contents the index holds, has changed."""
+        if not is_url(file.path):
+            self.check(file, file.path)
 
     def descriptor(self, file: File) -> int:
         """Open a local file for the caller to `check` and close. It does not block if a FIFO has taken its place."""
