@@ -140,8 +140,8 @@ def _instantiated(value: Any, context: Context) -> Any:
     if not is_nested_component(value):
         return {name: _instantiated(item, context) for name, item in value.items()}
     component = parse(Component, value)
-    kind = next((kind for kind in BUILTIN if builtin_name(kind, component.type)), "dataset")
-    return create(kind, Bound(component, context))
+    kinds = [kind for kind in BUILTIN if builtin_name(kind, component.type)]
+    return create(kinds[0] if kinds else "dataset", Bound(component, context))
 
 
 def is_nested_component(value: dict[str, Any]) -> bool:

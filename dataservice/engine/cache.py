@@ -136,7 +136,11 @@ class Section:
         if size >= 1 << 32 or not self._make_room(size):
             return
         described = (*image.shape, 0)[:3]
-        parts = [_RECORD.pack(0, *described, len(rest))[8:], np.ascontiguousarray(image).reshape(-1).data, rest]
+        parts: list[Any] = [
+            _RECORD.pack(0, *described, len(rest))[8:],
+            np.ascontiguousarray(image).reshape(-1).data,
+            rest,
+        ]
         checksum = self._checksum(index, parts) if self._file.on_disk else 0
         try:
             # Written, not copied through the mapping: that halves the cost of new pages, and survives a full disk.

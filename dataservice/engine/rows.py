@@ -2,7 +2,7 @@
 
 import itertools
 import traceback
-from collections.abc import Callable, MutableSequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -28,7 +28,7 @@ _TRIES = 3
 class Watch:
     """Where a worker writes the sample that it is on, for the server to read if it dies or hangs."""
 
-    cell: MutableSequence[int] = [NO_SAMPLE]  # noqa: RUF012 - a worker replaces it with shared memory
+    cell = memoryview(bytearray(8)).cast("q")
 
 
 def sample_error(dataset: str, source: Source, index: int, error: BaseException) -> DataServiceError:
@@ -78,7 +78,7 @@ class Rows:
 
     def joined(self, other: "Rows") -> "Rows":
         """Return the rows of both, in the batch's order."""
-        pairs = (self.indices, other.indices), (self.keys, other.keys), (self.places, other.places)
+        pairs: Any = (self.indices, other.indices), (self.keys, other.keys), (self.places, other.places)
         order = np.argsort(np.concatenate(pairs[2]))
         samples = self.samples + other.samples
         indices, keys, places = (np.concatenate(pair)[order] for pair in pairs)

@@ -62,8 +62,14 @@ async def _exchange(session: Session, reader: asyncio.StreamReader, writer: asyn
                 await room.acquire()
         writer.write_eof()
 
+    def check(done: asyncio.Task[None]) -> None:
+        if not done.cancelled() and (error := done.exception()):
+            writer.transport.abort()
+            if not isinstance(error, OSError):
+                raise error
+
     sending = asyncio.create_task(send())
-    sending.add_done_callback(lambda done: done.cancelled() or not done.exception() or writer.transport.abort())
+    sending.add_done_callback(check)
     try:
         while acknowledged := await reader.read(64):
             for _ in range(min(len(acknowledged), len(sent))):

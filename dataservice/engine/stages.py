@@ -91,7 +91,7 @@ class FusedStage:
 
     def stack(self, rows: Rows, decode: Decode, allocate: Allocate | None) -> tuple[Rows, Array | None]:
         """Also return the images as one array from `allocate`, if they are all alike."""
-        forms = []
+        forms: list[tuple[int, ...]] = []
 
         def measure(row: int, index: int, sample: Any) -> Any:
             image = raw_image_of(sample)

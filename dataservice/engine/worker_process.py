@@ -11,7 +11,7 @@ import sys
 import time
 import traceback
 from collections import deque
-from collections.abc import Callable, MutableSequence
+from collections.abc import Callable
 from typing import Any
 
 from dataservice.config.context import progress
@@ -58,7 +58,7 @@ def run_once(sock: socket.socket, call: Callable[[], Any]) -> None:
 
 
 class WorkerProcess(Worker):
-    def serve(self, sock: socket.socket, cell: MutableSequence[int]) -> None:
+    def serve(self, sock: socket.socket, cell: "memoryview[int]") -> None:
         _tune()
         _send_progress(sock)
         Watch.cell = cell
