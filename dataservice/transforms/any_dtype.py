@@ -1,5 +1,6 @@
 """The pass over one image that is not uint8, by NumPy, Pillow and OpenCV."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -22,15 +23,18 @@ def render(layout: Layout, row: int, pixels: Array, filter: int, fills: Array) -
 
 
 def _view(pixels: Array, axes: tuple[Axis, Axis], border: int, fill: Array) -> Array:
-    mode: Any = BORDERS[border]
-    for dimension, axis in enumerate(axes):
-        wanted = axis.offset + axis.step * np.arange(axis.size)
-        before, after = max(-wanted.min(), 0), max(wanted.max() + 1 - axis.extent, 0)
-        shown = np.pad(np.arange(axis.extent), (before, after), mode)[wanted + before]
-        pixels = pixels.take(axis.start + shown, dimension)
+    lows = [min(axis.offset, axis.offset + axis.step * (axis.size - 1)) for axis in axes]
+    margins = [(max(-low, 0), max(low + axis.size - axis.extent, 0)) for low, axis in zip(lows, axes, strict=True)]
+    (y, x), ((top, bottom), (left, right)) = axes, margins
+    pixels = pixels[y.start : y.start + y.extent, x.start : x.start + x.extent]
+    if top or bottom or left or right:
+        shape = (top + y.extent + bottom, left + x.extent + right, pixels.shape[2])
+        limits.check("the padded image's byte count", math.prod(shape) * pixels.itemsize, limits.ARRAY_BYTES)
+        mode: Any = "empty" if border == CONSTANT else BORDERS[border]
+        pixels = np.pad(pixels, [*margins, (0, 0)], mode)
         if border == CONSTANT:
-            pixels.swapaxes(0, dimension)[(wanted < 0) | (wanted >= axis.extent)] = fill
-    return pixels
+            pixels[:top] = pixels[top + y.extent :] = pixels[:, :left] = pixels[:, left + x.extent :] = fill
+    return pixels[lows[0] + top :, lows[1] + left :][: y.size, : x.size][:: y.step, :: x.step]
 
 
 def _resize(pixels: Array, height: int, width: int, filter: int, antialias: bool) -> Array:

@@ -1,9 +1,10 @@
-"""Copies a view of a uint8 image: cropped, flipped, padded, and with its channels first if wanted."""
+"""Copies pixels of a uint8 image without blending: cropped, flipped, padded or picked, and split into planes."""
 
 import numpy as np
 
-from dataservice.transforms.compiling import inner
-from dataservice.transforms.simd import BLOCK, mover, prefetch
+from dataservice.hashing import Indices
+from dataservice.transforms.compiling import inlined, inner
+from dataservice.transforms.simd import BLOCK, WORD, copy_word, mover, prefetch
 from dataservice.transforms.view import CONSTANT, EDGE, REFLECT, Axis
 from dataservice_client.wire import Bytes
 
@@ -37,20 +38,23 @@ def _locate(axis: Axis, border: int, pixel: int) -> int:
     return axis.start + min(at, period - repeats - at)
 
 
-@inner
-def _paint(fill: Bytes, pixels: int, planar: bool, out: Bytes, to: int) -> None:
-    channels, grey = len(fill), True
-    for channel in range(channels):
-        grey &= fill[channel] == fill[0]
-    planes, run = (1, pixels * channels) if grey else (channels, pixels)
-    for channel in range(planes):
-        value = fill[channel]
-        if grey or planar:
-            for i in range(run):
-                out[np.uint64(to + channel * run + i)] = value
-        else:
-            for i in range(run):
-                out[np.uint64(to + channel + i * channels)] = value
+@inlined
+def _paint(fill: Bytes, count: int, out: Bytes, to: int, plane: int) -> None:
+    """Fill `count` pixels from `out[to]`. Their channels are `plane` apart, which is 1 if they are interleaved."""
+    channels = len(fill)
+    if plane > 1 or channels == 1:
+        for channel in range(channels):
+            value = fill[channel]
+            for i in range(count):
+                out[np.uint64(to + channel * plane + i)] = value
+    elif channels == 3 and fill[0] == fill[1] == fill[2]:
+        value = fill[0]
+        for i in range(3 * count):
+            out[np.uint64(to + i)] = value
+    else:
+        for i in range(count):
+            for channel in range(channels):
+                out[np.uint64(to + i * channels + channel)] = fill[channel]
 
 
 @inner
@@ -70,10 +74,16 @@ def copy(
     """Write at `out[to]` a view of the image at `source[start]`, whose rows are `pitch` apart."""
     height, width, mirrored = ys.size, xs.size, xs.step < 0
     pixel_step, channel_step = (1, height * width) if planar else (channels, 1)
-    if border == CONSTANT and (padded(ys) or padded(xs)):
-        _paint(fill, height * width, planar, out, to)
     low = xs.offset - xs.extent + 1 if mirrored else -xs.offset
     low, high = min(max(low, 0), width), max(min(low + xs.extent, width), 0)  # The columns that are not padding.
+    if border == CONSTANT and (padded(ys) or padded(xs)):
+        # A small image is painted all over, and a large one between the end of each shown row and the next.
+        painted = 0
+        for y in range(height if height * width * channels > SMALL_BYTES and low < high else 0):
+            if _locate(ys, border, y) >= 0:
+                _paint(fill, y * width + low - painted, out, to + painted * pixel_step, channel_step)
+                painted = y * width + high
+        _paint(fill, height * width - painted, out, to + painted * pixel_step, channel_step)
 
     way, count = -1, high - low
     if not mirrored and (channels == 1 or not planar):
@@ -109,3 +119,27 @@ def copy(
                 elif row >= 0:
                     for channel in range(channels):
                         out[np.uint64(write + channel * channel_step)] = source[np.uint64(read + channel)]
+
+
+@inner
+def pick(
+    source: Bytes, start: int, pitch: int, channels: int, ys: Indices, xs: Indices, planar: bool, out: Bytes, to: int
+) -> None:
+    """Write at `out[to]` the rows `ys` and columns `xs`, each in rising or falling order, of the image at `start`."""
+    height, width = len(ys), len(xs)
+    pixel_step, channel_step = (1, height * width) if planar else (channels, 1)
+    left, right = min(xs[0], xs[-1]) * channels, max(xs[0], xs[-1]) * channels
+    for y in range(height):
+        read, write = start + ys[y] * pitch, to + y * width * pixel_step
+        if right - left < width * WORD * 4:  # Otherwise most of the row would be fetched for nothing.
+            prefetch(source, start + ys[min(y + _ROWS_AHEAD, height - 1)] * pitch + left, right - left)
+        # A pixel travels as a word, whose excess the next pixel overwrites. The last few go a byte at a time.
+        words = 0
+        if not planar and 1 < channels <= WORD and read + right + WORD <= len(source):
+            words = max(width - (WORD - 1) // channels, 0)
+        for x in range(words):
+            copy_word(source, read + xs[np.uint64(x)] * channels, out, write + x * channels)
+        for channel in range(channels):
+            for x in range(words, width):
+                value = source[np.uint64(read + channel + xs[np.uint64(x)] * channels)]
+                out[np.uint64(write + channel * channel_step + x * pixel_step)] = value

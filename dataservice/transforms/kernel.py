@@ -6,7 +6,7 @@ from numba import types
 from dataservice.hashing import Indices
 from dataservice.transforms import compiling, copying, resample, simd, view, weights
 from dataservice.transforms.compiling import entry, given, inner
-from dataservice.transforms.view import NO_FILTER, Axis
+from dataservice.transforms.view import NEAREST, NO_FILTER, Axis
 from dataservice_client.wire import Bytes
 
 _reach = inner(view.reach)
@@ -86,13 +86,17 @@ def render(
             ys, xs = Axis(0, ys.size, 0, 1, ys.size), Axis(0, xs.size, 0, 1, xs.size)
         direct = not (copying.padded(out_ys) or copying.padded(out_xs))
         new_ys, new_xs = (out_ys, out_xs) if direct else (_shown(out_ys, border_after), _shown(out_xs, border_after))
-        down = weights.taps_for(ys, resized[0, row], new_ys, filter, antialias)
-        across = weights.taps_for(xs, resized[1, row], new_xs, filter, antialias)
-        if direct:
-            resample.resample(source, start, pitch, channels, down, across, planar, out, to, upcoming)
+        part, at, split = out, to, planar
+        if not direct:
+            part, at, split = np.empty(new_ys.size * new_xs.size * channels, np.uint8), zero, interleaved
+        if filter == NEAREST:
+            rows, columns = weights.nearest(ys, resized[0, row], new_ys), weights.nearest(xs, resized[1, row], new_xs)
+            copying.pick(source, start, pitch, channels, rows, columns, split, part, at)
         else:
-            part = np.empty(new_ys.size * new_xs.size * channels, np.uint8)
-            resample.resample(source, start, pitch, channels, down, across, interleaved, part, zero, upcoming)
+            down = weights.taps_for(ys, resized[0, row], new_ys, filter, antialias)
+            across = weights.taps_for(xs, resized[1, row], new_xs, filter, antialias)
+            resample.resample(source, start, pitch, channels, down, across, split, part, at, upcoming)
+        if not direct:
             source, pitch = part, new_xs.size * channels
             start = -_region(new_ys, new_xs, zero, pitch, channels).start
             copying.copy(source, start, pitch, channels, out_ys, out_xs, border_after, fills[1], planar, out, to)

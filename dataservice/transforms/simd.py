@@ -18,6 +18,8 @@ LANES = 64
 """The bytes in a vector."""
 BLOCK = 16
 """The columns that `transpose` takes, and the pixels that a `mover` moves at once."""
+WORD = 8
+"""The bytes that `copy_word` copies."""
 NARROW_TAPS = 32
 """The most taps that `blend` sums in 16 bits, which is good to a quarter of a grey level. More take 32 bits."""
 NARROW_BITS, WIDE_BITS = 14, 22
@@ -97,6 +99,11 @@ def prefetch(code: _Code, array: Any, start: Any, length: Any) -> None:
     stop = code.b.add(code.b.add(start, length), start.type(_CACHE_LINE - 1))
     with cgutils.for_range_slice(code.b, start, stop, start.type(_CACHE_LINE)) as (index, _):
         code.b.call(function, [code.at(array, index), _INT(0), _INT(2), _INT(1)])
+
+
+@_operation
+def copy_word(code: _Code, source: Any, start: Any, out: Any, to: Any) -> None:
+    code.store(code.load(code.at(source, start), WORD), code.at(out, to))
 
 
 @_operation

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from dataservice.hashing import Indices
 from dataservice.transforms.compiling import inner
 from dataservice.transforms.simd import NARROW_BITS, NARROW_TAPS, WIDE_BITS
-from dataservice.transforms.view import BILINEAR, NEAREST, Axis
+from dataservice.transforms.view import BILINEAR, Axis
 
 Taps = tuple[Indices, NDArray[np.int32]]
 """The first source pixel that each output pixel blends, and the table that `simd.blend` takes."""
@@ -22,6 +22,19 @@ def taps_for(before: Axis, resized: int, after: Axis, filter: int, antialias: bo
 
 
 @inner
+def nearest(before: Axis, resized: int, after: Axis) -> Indices:
+    """Return the source pixel nearest to each output pixel. The arguments are as for `taps_for`."""
+    picks, origin, scale = np.empty(after.size, np.int64), after.start + after.offset, before.size / resized
+    centre = scale / 2
+    for pixel in range(max(origin, origin + after.step * (after.size - 1)) + 1):
+        i = (pixel - origin) * after.step
+        if 0 <= i < after.size:
+            picks[i] = before.start + before.offset + before.step * min(int(centre), before.size - 1)
+        centre += scale  # Pillow adds the scale up like this, and the rounding decides its ties.
+    return picks
+
+
+@inner
 def _weigh(
     before: Axis, resized: int, after: Axis, filter: int, antialias: bool
 ) -> tuple[Indices, NDArray[np.float64]]:
@@ -30,19 +43,9 @@ def _weigh(
     scale = length / resized
     stretch = scale if antialias and scale > 1 else 1.0
     radius = (filter - 1) * stretch
-    taps = min(max(math.ceil(2 * radius), 1), length)
+    taps = min(math.ceil(2 * radius), length)
     firsts, weights, centres = np.empty(count, np.int64), np.empty((taps, count)), np.empty(count)
     origin = after.start + after.offset
-    if filter == NEAREST:
-        # Pillow adds the scale up pixel by pixel, and its rounding decides the ties.
-        centre = scale / 2
-        for pixel in range(max(origin, origin + after.step * (count - 1)) + 1):
-            i = (pixel - origin) * after.step
-            if 0 <= i < count:
-                firsts[i] = before.start + before.offset + before.step * min(int(centre), length - 1)
-                weights[0, i] = 1.0
-            centre += scale
-        return firsts, weights
 
     lowest = before.start + before.offset - (length - 1 if before.step < 0 else 0)
     for i in range(count):

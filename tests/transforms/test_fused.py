@@ -68,7 +68,7 @@ def first_plan(steps, size, channels_first=False):
 
 
 @thorough
-@given(chains("nearest"), sizes, st.sampled_from([(), (1,), (2,), (3,), (4,)]), st.booleans())
+@given(chains("nearest"), sizes, st.sampled_from([(), (1,), (2,), (3,), (4,), (9,)]), st.booleans())
 def test_fused_steps_give_what_they_give_one_at_a_time(steps, size, channels, channels_first):
     pixels, keys = noise(*size, *channels), keys_for(steps, 1)
     expected = run(one_at_a_time(steps), pixels, keys)
@@ -116,7 +116,7 @@ def fenced():
 
 
 @thorough
-@given(any_chain, sizes, st.sampled_from([1, 3, 4]), st.booleans())
+@given(any_chain, sizes, st.sampled_from([1, 2, 3, 4, 8]), st.booleans())
 def test_the_kernel_stays_inside_its_buffers(fenced, steps, size, channels, channels_first):
     plan, pixels = first_plan(steps, size, channels_first), noise(*size, channels)
     expected = plan.render(0, pixels)

@@ -137,11 +137,12 @@ def test_negative_padding_crops_first():
 
 @pytest.mark.parametrize("dtype", [np.uint8, np.float32])
 @pytest.mark.parametrize("channels_first", [False, True])
-def test_the_fill_may_be_a_colour(channels_first, dtype):
-    plan = fuse([Pad(1, [1, 2, 3])], channels_first)[0].plan(np.array([[1, 1]]), [np.zeros(1, np.uint64)])
-    expected = np.full((3, 3, 3), [1, 2, 3])
-    expected[1, 1] = 9
-    found = plan.render(0, np.full((1, 1, 3), 9, dtype))
+@pytest.mark.parametrize("side", [1, 70])
+def test_the_fill_may_be_a_colour(side, channels_first, dtype):
+    plan = fuse([Pad(1, [1, 2, 3])], channels_first)[0].plan(np.array([[side, side]]), [np.zeros(1, np.uint64)])
+    expected = np.full((side + 2, side + 2, 3), [1, 2, 3])
+    expected[1:-1, 1:-1] = 9
+    found = plan.render(0, np.full((side, side, 3), 9, dtype))
     np.testing.assert_array_equal(found.transpose(1, 2, 0) if channels_first else found, expected)
 
 
