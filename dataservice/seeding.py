@@ -3,23 +3,54 @@
 import contextlib
 import random
 import sys
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from typing import Any
 
 import numpy as np
 
 
-def seed_globals(key: int) -> None:
-    random.seed(key)
-    np.random.seed(key >> 32)
+def seed_globals(key: int, leave: Collection[str] = ()) -> None:
+    if "python" not in leave:
+        random.seed(key)
+    if "numpy" not in leave:
+        np.random.seed(key >> 32)
     if torch := sys.modules.get("torch"):
         # `torch.manual_seed` also visits every accelerator, at 80 times the cost.
         torch.default_generator.manual_seed(key)
 
 
-def next_draws() -> tuple[float, ...]:
-    """Draw once from each global generator: equal results mean that nobody else has drawn."""
+_python_state, _numpy_state = random.getstate, np.random.get_state
+
+
+def _states() -> dict[str, Any]:
     torch = sys.modules.get("torch")
-    return random.random(), np.random.random(), torch.rand((), device="cpu").item() if torch else 0.0
+    numpy = [part.tobytes() if isinstance(part, np.ndarray) else part for part in _numpy_state()]
+    return {"python": _python_state(), "numpy": numpy, "torch": torch and torch.get_rng_state().numpy().tobytes()}
+
+
+def drawn_since(key: int) -> set[str]:
+    """Name the generators that have been used since `seed_globals(key)`."""
+    found = _states()
+    seed_globals(key)
+    return {name for name, state in _states().items() if state != found[name]}
+
+
+@contextlib.contextmanager
+def noting_use(key: int) -> Iterator[set[str]]:
+    """Seed once, and afterwards hold the names of the generators that were drawn from, or had their state read."""
+    used: set[str] = set()
+
+    def noted(name: str, read: Any) -> Any:
+        return lambda *args, **keywords: used.add(name) or read(*args, **keywords)  # type: ignore[func-returns-value]
+
+    seed_globals(key)
+    before = _states()
+    random.getstate, np.random.get_state = noted("python", _python_state), noted("numpy", _numpy_state)
+    try:
+        yield used
+    finally:
+        random.getstate, np.random.get_state = _python_state, _numpy_state
+        used.update(name for name, state in _states().items() if state != before[name])
 
 
 @contextlib.contextmanager

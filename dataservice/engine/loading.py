@@ -16,16 +16,14 @@ from dataservice.engine.cache_file import CacheFile
 from dataservice.engine.operations import Operation
 from dataservice.engine.rows import Rows
 from dataservice.engine.stages import SampleStage, Window, compile_stages
-from dataservice.hashing import Indices, derive, digest, key
+from dataservice.engine.users_reading import UsersReading
+from dataservice.hashing import Indices, digest
 from dataservice.imaging import Encoded
-from dataservice.seeding import seed_globals
 from dataservice.sources.base import Source
 from dataservice.sources.user import UserSource
 from dataservice.transforms.fused import Geometric
 from dataservice_client.finish import image_key
 from dataservice_client.wire import Array
-
-_READ = key("read")
 
 
 @functools.cache
@@ -48,6 +46,7 @@ class Loading:
         self._prefix = compile_stages(prefix or [])
         self._section: Section | None = None
         self._bare = False
+        self._users = UsersReading(source)
         if prefix is not None and len(source):
             # Where the index holds every other field, the image is cached alone, and whole batches need no Python.
             only_geometry = all(isinstance(each.transform, Geometric) for each in prefix)
@@ -132,19 +131,8 @@ class Loading:
 
     def _read(self, rows: Rows) -> Rows:
         source, began = self.source, time.perf_counter()
-        together = None
-        if isinstance(source, UserSource) and not self.careful:
-            together = source.read_together(rows.indices.tolist())
-        if together is not None:
-            rows.samples = together
-        elif source.runs_user_code:
-            keys = derive(rows.keys, _READ).tolist()
-
-            def read(row: int, index: int, _: Any) -> Any:
-                seed_globals(keys[row])
-                return source.read(index)
-
-            rows = rows.map(read, users=True)
+        if source.runs_user_code:
+            rows = self._users.read(rows, careful=self.careful)
         else:
             rows = rows.map(lambda row, index, _: source.read(index))
             self._look_ahead()

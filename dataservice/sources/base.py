@@ -49,6 +49,10 @@ class Source(Part):
             return sample
         return {name: value.decode() if isinstance(value, Encoded) else value for name, value in sample.items()}
 
+    def read_together(self, indices: list[int]) -> list[Any] | None:
+        """Read through a user's `__getitems__`, if that gives what seeding and reading each alone would give."""
+        return None
+
     def read_columns(self, indices: Indices) -> dict[str, Array] | None:
         """Return what default collation makes of these samples, if that can be read in a few array operations."""
         return None

@@ -11,7 +11,7 @@ import xxhash
 from dataservice.config import live
 from dataservice.config.context import Bound
 from dataservice.hashing import digest
-from dataservice.seeding import next_draws, seed_globals
+from dataservice.seeding import noting_use
 from dataservice.sources.base import Source
 from dataservice_client.arrays import as_array
 from dataservice_client.errors import ConfigError, DatasetChanged
@@ -83,17 +83,14 @@ class UserSource(Source):
         return self.dataset.__getitems__([index])[0] if self._reads_batches else self.dataset[index]
 
     def read_together(self, indices: list[int]) -> list[Any] | None:
-        """Read through `__getitems__`, if that gives what seeding and reading each sample alone would give."""
         if not self._reads_batches or self._draws:
             return None
-        seed_globals(0)
-        untouched = next_draws()
-        seed_globals(0)
         try:
-            samples = self.dataset.__getitems__(indices)
+            with noting_use(len(indices) + indices[0]) as used:
+                samples = self.dataset.__getitems__(indices)
         except Exception:  # Reading them one by one finds the sample to blame.
             return None
-        self._draws = next_draws() != untouched
+        self._draws = bool(used)
         if not isinstance(samples, list | tuple) or len(samples) != len(indices):
             raise ConfigError(f"{type(self.dataset).__name__}.__getitems__ must return a list with each index's sample")
         return None if self._draws else list(samples)

@@ -20,6 +20,7 @@ from .errors import (
     WorkerError,
 )
 from .loader import BatchInfo, DataLoaderClient
+from .scatter import slice_scatter
 from .stats import Stats
 
 __all__ = [
@@ -43,4 +44,5 @@ __all__ = [
     "Unauthorized",
     "Unavailable",
     "WorkerError",
+    "slice_scatter",
 ]
