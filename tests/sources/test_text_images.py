@@ -86,6 +86,10 @@ def test_icdar_files_read_the_same_however_they_were_saved(icdar, saved):
     assert fields(icdar(saved(LIST), saved(TRUTH))) == clean
 
 
+def test_a_spreadsheets_empty_rows_are_no_boxes(icdar):
+    assert len(icdar(truth=TRUTH + ",,,,,,,,\n")[0]["texts"]) == 3
+
+
 def test_diamonds_flat_boxes_and_boxes_without_text_keep_their_place(icdar):
     sample = icdar(truth="10,0,0,10,10,20,20,10,diamond\n1,1,2,2,3,3,4,4,flat\n0,0,9,0,9,9,0,9\n")[0]
     assert sample["text_polys"][0] == [[10, 0], [20, 10], [10, 20], [0, 10]]
@@ -99,6 +103,7 @@ def test_diamonds_flat_boxes_and_boxes_without_text_keep_their_place(icdar):
         ({"listed": "image\ttruth\n" + LIST}, "list.txt, line 1: there is no file"),
         ({"truth": TRUTH + "1,2,3,4,text\n"}, "1.txt, line 4: expected"),
         ({"truth": "nan,2,3,4,5,6,7,8,text\n"}, "1.txt, line 1: expected"),
+        ({"truth": "1,2,3,4,5,6,7,8,###,\n"}, "1.txt, line 1: the text is"),
         ({"truth": "1,2,3,4,5,6,7,8,Latin,###\n"}, "1.txt, line 1: the text is"),
     ],
 )
