@@ -12,7 +12,7 @@ from dataservice.config.specs import PackSpec
 from dataservice.engine.lengths import blaming, sample_lengths, sequence_of, transformed
 from dataservice.hashing import Indices
 from dataservice.sources.base import Source
-from dataservice.sources.index import Index, IndexWriter
+from dataservice.sources.index import Index, IndexWriter, checksum
 from dataservice.transforms.base import Transform
 from dataservice.transforms.text import IGNORED
 from dataservice_client.arrays import as_array
@@ -83,14 +83,18 @@ class Packed(Source):
         self.decodes = source.decodes or bool(transforms)
         self.runs_user_code = source.runs_user_code or any(transform.runs_user_code for transform in transforms)
         recipe = ["Packed", _PLAN, identity, [transform.version for transform in transforms], spec.model_dump()]
-        self.fingerprint = hashing.digest(source.fingerprint, recipe)
+        family = hashing.digest(source.fingerprint, recipe)
         self.version = hashing.digest(source.version, recipe)
         lengths = sample_lengths(source, transforms, identity, None, context)
-        self._plan = Index.ensure(context, self.fingerprint, self.version, lambda writer: self._build(writer, lengths))
+        self._plan = Index.ensure(context, family, self.version, lambda writer: self._build(writer, lengths))
+        # An edit that kept the sizes of the files can still move documents to other rows.
+        self.fingerprint = hashing.digest(family, self._plan.meta["lengths"])
         self._rows = len(self._plan["bounds"]) - 1
 
     def _build(self, writer: IndexWriter, lengths: Array) -> None:
         progress("packing", 0, len(lengths))
+        limits.check("the number of samples to pack", len(lengths), _MAX_PIECES)
+        writer.meta["lengths"] = checksum(lengths.astype(np.int64))
         capacity, rule = self._spec.length, self._spec.overlong
         overlong = lengths > capacity
         if rule == "error" and overlong.any():

@@ -37,6 +37,7 @@ class Tokenize(Transform):
     """
 
     deterministic = True
+    needs_channels_last = False
 
     def __init__(
         self,

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from dataservice.config.specs import PackSpec
 from dataservice.engine.packing import Packed, assign_rows
 from dataservice.hashing import Draws
+from dataservice.sources.tokens import Tokens
 from dataservice_client.errors import ConfigError, DatasetChanged, SampleError
 from tests.texts import Documents, problems, tokenize
 
@@ -113,6 +114,12 @@ def test_the_fingerprint_covers_the_source_the_transforms_and_the_spec(context):
     assert len({packed.fingerprint for packed in variants}) == len({packed.version for packed in variants}) == 5
 
 
+def test_the_fingerprint_sees_new_lengths_that_the_sources_own_does_not(context):
+    before, after = numbered(2, 3), numbered(3, 2)
+    after.fingerprint = before.fingerprint
+    assert pack(context, before, length=4).fingerprint != pack(context, after, length=4).fingerprint
+
+
 def test_documents_that_cannot_be_packed_are_named(context):
     with pytest.raises(SampleError, match=r"sample 0.*add the transform Tokenize"):
         pack(context, Documents([{"text": "x"}]), length=8)
@@ -135,3 +142,12 @@ def test_gsm8k_packs_every_problem_once_with_little_padding(context, real_data):
     for field in ("input_ids", "labels"):
         assert unpack(packed, field) == sorted(sample[field].tolist() for sample in samples)
     assert sum(len(sample["labels"]) for sample in samples) > 0.98 * 4096 * len(packed)
+
+
+def test_megatron_documents_pack_with_no_transform(context, real_data):
+    source = Tokens(str(next((real_data / "megatron").rglob("*.bin"))), context=context)
+    packed = pack(context, source, length=2048, overlong="split")
+    documents = [sample["tokens"].tolist() for sample in source]
+    pieces = [tokens[start : start + 2048] for tokens in documents for start in range(0, len(tokens), 2048)]
+    assert unpack(packed) == sorted(pieces)
+    assert 2048 * len(packed) < 1.02 * sum(map(len, documents))
