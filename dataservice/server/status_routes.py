@@ -34,6 +34,7 @@ class Report(Spec):
     queue: Seconds
     network: Seconds
     consumer: Seconds
+    finish: Seconds = Field(default=0, description="The part of `transform` that ran in the client.")
 
 
 @router.get("/healthz")
@@ -92,7 +93,9 @@ async def change_pool(
 def _split(stream: Stream, seconds: float) -> dict[str, float]:
     """Without the client's report, all the time that the server had batches ready counts as the consumer's."""
     starved = stream.counts["starved"]
-    return stream.reported or stats.time_split(stream.counts, starved, max(0.0, seconds - starved))
+    if stream.reported:
+        return {name: stream.reported[name] for name in stats.CAUSES}
+    return stats.time_split(stream.counts, starved, max(0.0, seconds - starved))
 
 
 def describe_streams(service: Service) -> list[StreamInfo]:
