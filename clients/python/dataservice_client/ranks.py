@@ -1,32 +1,38 @@
 """Finds this process's data-parallel position."""
 
+import operator
 import os
+import re
 import sys
 
 from .errors import ConfigError
 
 # In order of precedence: a launcher that runs inside a SLURM or MPI task knows better than the task.
 _LAUNCHERS = (
-    ("RANK", "WORLD_SIZE"),
-    ("PADDLE_TRAINER_ID", "PADDLE_TRAINERS_NUM"),
-    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
+    ("RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"),
+    ("PADDLE_TRAINER_ID", "PADDLE_TRAINERS_NUM", "PADDLE_LOCAL_SIZE"),
+    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE"),
     # Not SLURM_NTASKS: a batch script sees that too, although it runs as one process.
-    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
+    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_STEP_TASKS_PER_NODE"),
 )
+_USUAL_NODE = 8
+
+
+def _launcher() -> tuple[str, str, str] | None:
+    return next((names for names in _LAUNCHERS if os.environ.get(names[0]) and os.environ.get(names[1])), None)
 
 
 def _discover() -> tuple[int, int]:
     distributed = sys.modules.get("torch.distributed")
     if distributed and distributed.is_available() and distributed.is_initialized():
         return distributed.get_rank(), distributed.get_world_size()
-    for rank, size in _LAUNCHERS:
-        if os.environ.get(rank) and os.environ.get(size):
-            try:
-                return int(os.environ[rank]), int(os.environ[size])
-            except ValueError:
-                found = f"{rank}={os.environ[rank]!r} and {size}={os.environ[size]!r}"
-                raise ConfigError(f"{found} must be integers") from None
-    return 0, 1
+    if not (names := _launcher()):
+        return 0, 1
+    rank, size = (os.environ[name] for name in names[:2])
+    try:
+        return int(rank), int(size)
+    except ValueError:
+        raise ConfigError(f"{names[0]}={rank!r} and {names[1]}={size!r} must be integers") from None
 
 
 def resolve(rank: int | None, world_size: int | None) -> tuple[int, int]:
@@ -39,6 +45,38 @@ def resolve(rank: int | None, world_size: int | None) -> tuple[int, int]:
     if not 0 <= rank < world_size:
         raise ConfigError(f"rank={rank} is not in a world_size of {world_size}; ranks count from 0")
     return rank, world_size
+
+
+class Place:
+    """A loader's rank and world size, found at first use.
+
+    Being alone is never final: scripts call `len(loader)` before their framework has started the other processes.
+    """
+
+    def __init__(self, rank: int | None, world_size: int | None) -> None:
+        self._rank = None if rank is None else operator.index(rank)
+        self._world_size = None if world_size is None else operator.index(world_size)
+        self._found: tuple[int, int] | None = None
+
+    @property
+    def found(self) -> tuple[int, int]:
+        self._found = self._found or resolve(self._rank, self._world_size)
+        return self._found
+
+    def moved(self) -> bool:
+        """Look again if this process seemed to be alone, and say whether it has turned out not to be."""
+        if self._found != (0, 1):
+            return False
+        self._found = resolve(self._rank, self._world_size)
+        return self._found != (0, 1)
+
+
+def local_world_size() -> int:
+    """Return how many of the job's processes run on this node; an estimate if the launcher does not say."""
+    names = _launcher()
+    # SLURM lists every node's count, as in "4(x2),3".
+    counts = re.findall(r"(?:^|,)([1-9]\d*)", os.environ.get(names[2], "")) if names else []
+    return max(map(int, counts)) if counts else max(1, min(_discover()[1], _USUAL_NODE))
 
 
 def refuse_loader_workers() -> None:
