@@ -50,7 +50,7 @@ class Job:
             dataset=source.dataset if isinstance(source, UserSource) else source,
         )
         sampler, batch_sampler = (next(iter(recipe.bound(name)), None) for name in ("sampler", "batch_sampler"))
-        self._measured = False
+        self._measured: Array | None = None
         self.schedule = schedule(recipe.options, sampler, batch_sampler, data, recipe.rank, recipe.world_size)
         self._feeds: dict[int, Feed] = {}
         self._epoch_key = -1, 0
@@ -58,10 +58,11 @@ class Job:
     def _lengths(self, field: str | None) -> Array:
         from dataservice.engine.lengths import sample_lengths
 
-        self._measured = True
         prefix = list(itertools.takewhile(lambda each: each.transform.deterministic, self.pipeline.operations))
         transforms = [each.transform for each in prefix]
-        return sample_lengths(self._source, transforms, operations.identity(prefix), field, self.pipeline.context)
+        identity = operations.identity(prefix)
+        self._measured = sample_lengths(self._source, transforms, identity, field, self.pipeline.context)
+        return self._measured
 
     def outline(self) -> Outline:
         recipe, order, dealing = self.recipe, self.schedule, self.schedule.dealing
@@ -70,7 +71,7 @@ class Job:
         length = recipe.dataset.length if self._iterable is not None else order.length
         # Packing, and sorting by length, make the order depend on the transforms.
         packing = recipe.options.pack and self._source.fingerprint
-        lengths = self._measured and operations.identity(self.pipeline.operations, portable=True)
+        lengths = self._measured is not None and digest(self._measured)
         facts = {
             "dataset": recipe.dataset.name,
             "fingerprint": recipe.dataset.fingerprint,

@@ -52,8 +52,8 @@ def build(specs: Sequence[Bound]) -> list[Operation]:
     return operations
 
 
-def identity(operations: Sequence[Operation], *, portable: bool = False) -> str:
-    return hashing.digest([[each.spec, "" if portable else each.local] for each in operations])
+def identity(operations: Sequence[Operation]) -> str:
+    return hashing.digest([[each.spec, each.local] for each in operations])
 
 
 def arrange(operations: Sequence[Operation]) -> list[Operation]:

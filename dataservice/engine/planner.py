@@ -51,7 +51,7 @@ def one_step(outline: Outline, epoch: int, step: int) -> Plan:
     dealing, start = outline.dealing, first_offset(outline, epoch, 0)
     # From the step before, since where the last one starts depends on the tail rule.
     before = max(0, step - 1)
-    if outline.length is None or before * dealing.global_batch < outline.length:
+    if outline.length is None or step < dealing.steps(outline.length):
         steps = _epoch(outline, epoch, start + before * dealing.global_batch, None)
         with contextlib.suppress(StopIteration):
             item = next(steps)

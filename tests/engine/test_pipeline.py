@@ -72,7 +72,7 @@ def test_the_timm_recipe_crosses_the_network_as_uint8_too(lab):
 def test_a_layout_change_may_come_before_the_geometry_but_not_normalize(lab):
     expected = run(lab.client("train", transforms=[*AUGMENT, "ToTensor"]))
     assert run(lab.client("train", transforms=["ToTensor", *AUGMENT])) == expected
-    with pytest.raises(ConfigError, match="RandomResizedCrop.*before ToTensor"):
+    with pytest.raises(ConfigError, match=r"RandomResizedCrop.*before ToTensor"):
         list(lab.client("train", transforms=TO_FLOAT + AUGMENT))
 
 

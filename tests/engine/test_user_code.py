@@ -80,7 +80,7 @@ def test_the_loaders_collate_function_wins_over_the_datasets(lab):
 
 
 def test_a_collate_functions_faults_are_named(lab):
-    with pytest.raises(CollateError, match="RuntimeError: cannot join these(.|\n)*user_code.py"):
+    with pytest.raises(CollateError, match=r"RuntimeError: cannot join these(.|\n)*user_code.py"):
         list(lab.client("n3", collate_fn="broken"))
     with pytest.raises(CollateError, match="object at 'thing'"):
         list(lab.client("n3", collate_fn="unsendable"))
@@ -202,7 +202,12 @@ def test_an_installed_package_registers_components(serve, tmp_path):
     assert np.array_equal(next(iter(scaled)), 3 * next(iter(server.client("demo", batch_size=16)))["label"])
 
 
-CONSTANT = "from part import VALUE\nclass Constant:\n    def __len__(self): return 4000\n    def __getitem__(self, i): return [VALUE] * 50\n"
+CONSTANT = """
+from part import VALUE
+class Constant:
+    def __len__(self): return 4000
+    def __getitem__(self, index): return [VALUE] * 50
+"""
 
 
 def first_value(server):
