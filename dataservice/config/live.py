@@ -25,6 +25,10 @@ def release(name: str) -> None:
     _objects.pop(name, None)
 
 
+def is_in(spec: Any) -> bool:
+    return repr(PREFIX)[:-1] in repr(spec)
+
+
 def portable(spec: Any) -> Any:
     """Return a spec without the numbers of its live objects, which differ from run to run."""
     if isinstance(spec, str) and spec.startswith(PREFIX):

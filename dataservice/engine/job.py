@@ -54,6 +54,8 @@ class Job:
         self.schedule = schedule(recipe.options, sampler, batch_sampler, data, recipe.rank, recipe.world_size)
         self._feeds: dict[int, Feed] = {}
         self._epoch_key = -1, 0
+        self.failure: DataServiceError | None = None
+        """What stopped the last task, with its cause, for a caller in this process."""
 
     def _lengths(self, field: str | None) -> Array:
         from dataservice.engine.lengths import sample_lengths
@@ -159,6 +161,7 @@ class Job:
         began = time.perf_counter()
         samples, skipped, error = [], [], None
         self._counts.clear()
+        self.failure = None
         try:
             with self.pipeline.loading.held():
                 for piece in pieces:
@@ -167,7 +170,7 @@ class Job:
                     samples.append(len(frame.indices))
                     skipped += frame.info.get("skipped", [])
         except DataServiceError as failure:
-            error = failure.to_json()
+            self.failure, error = failure, failure.to_json()
         counts: dict[str, float] = dict(self._counts)
         counts["transform"] = time.perf_counter() - began - counts.get("read", 0) - counts.get("decode", 0)
         return Made(writer.edges, samples, counts, skipped, error)
@@ -189,6 +192,8 @@ class Job:
         if rows.faults.skipped:
             order = first.indices.tolist()
             info["skipped"] = sorted(rows.faults.skipped, key=lambda each: order.index(each["index"]))
+            if "rows" in info:
+                info["skipped_rows"] = [order.index(each["index"]) for each in info["skipped"]]
             for each in info["skipped"]:
                 each.pop("traceback", None)  # It names this machine's paths, and batches are the same everywhere.
         if batch is None:

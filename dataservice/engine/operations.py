@@ -48,6 +48,8 @@ def build(specs: Sequence[Bound]) -> list[Operation]:
         if isinstance(transform, UserTransform) and transform.deterministic:
             registered = bound.context.components.get(bound.component.type)
             local = hashing.digest(state_digest(transform.function, bound), registered and dict(registered))
+        elif transform.deterministic and live.is_in(bound.identity()):  # Its spec does not show its arguments.
+            local = state_digest(transform, bound)
         operations.append(Operation(transform, key, spec, local))
     return operations
 

@@ -174,7 +174,8 @@ class Stream:
         """Return a frame that says that the server is alive, and where its time has gone since the last."""
         counts = {name: value - self._told[name] for name, value in self.counts.items()}
         self._told, self._beat_at = self.counts.copy(), time.monotonic()
-        return frames.notice("beat", {"stream": self.number, "counts": counts, "progress": self.tasks.lane.progress})
+        about = {"stream": self.number, "samples": self.samples, "workers": self.tasks.pool.size}
+        return frames.notice("beat", {**about, "counts": counts, "progress": self.tasks.lane.progress})
 
     async def chunks(self) -> AsyncIterator[bytes | Lease]:
         """Yield the stream, and raise its error in its turn."""
@@ -225,7 +226,7 @@ class Stream:
         self.samples += sum(made.samples[lease.first : lease.stop])
         now = time.monotonic()
         self.moved_at = self.moved_at if self._sent else now
-        return last.last or now - self._beat_at >= (self.request.heartbeat or 0)
+        return last.last or now - self._beat_at >= min(self.request.heartbeat or 0, (now - self.began) / 8)
 
 
 def _made(task: Task) -> int:

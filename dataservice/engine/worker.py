@@ -117,8 +117,12 @@ class Worker:
                 for piece in pieces:
                     job.prefetch(piece)
 
+    def apply(self, key: str, function: Callable[..., Any], *args: Any) -> Any:
+        """Call one of the server's own functions with a job, and `args`."""
+        return function(self.job(key), *args)
+
     def sample(self, key: str, index: int) -> bytes:
-        """Return one row of a job, unbatched, as a frame."""
+        """Return one sample as the dataset gives it, decoded, as a frame."""
         job = self.job(key)
         source = job.pipeline.source
         if not 0 <= index < len(source):
@@ -126,9 +130,8 @@ class Worker:
         indices = np.array([index])
         faults = Faults(job.recipe.dataset.name, source, skip=False)
         rows = Rows(indices, hashing.derive(0, indices), np.zeros(1, np.int64), [None], faults)
-        with job.pipeline.loading.held():
-            batch = job.pipeline.run(rows, np.empty)
-            info = {"epoch": 0, "step": index, "offset": index, "end": index + 1, "last": index + 1 == len(source)}
-            frame = Frame("batch", {**info, "file": source.locate(index)}, batch and batch.value)
-            frame.indices, frame.valid = indices, np.ones(1, bool)
-            return wire.join(*frames.lay_out(frame))
+        seed_globals(int(rows.keys[0]))
+        (sample,) = rows.map(lambda *_: source[index]).samples
+        info = {"epoch": 0, "step": index, "offset": index, "end": index + 1, "last": index + 1 == len(source)}
+        frame = Frame("batch", {**info, "file": source.locate(index)}, sample, [], indices, np.ones(1, bool))
+        return wire.join(*frames.lay_out(frame))

@@ -28,7 +28,7 @@ def _is_iterable(dataset: Any) -> bool:
 
 def state_digest(value: Any, bound: Bound) -> str:
     """Identify what a user's object holds, beyond its spec. Only cache keys need this."""
-    if live.PREFIX not in repr(bound.identity()):
+    if not live.is_in(bound.identity()):
         return bound.context.code.version
     try:
         return xxhash.xxh3_128_hexdigest(pickle.dumps(value, 5))

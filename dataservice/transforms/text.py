@@ -95,6 +95,9 @@ class Tokenize(Transform):
             kept[name] = fields[name]
         return {**kept, "input_ids": ids, "labels": labels}
 
+    def decode(self, ids: list[int]) -> str:
+        return str(self._tokenizer.decode(ids, skip_special_tokens=False))
+
     def lengths(self, samples: Sequence[Any]) -> list[int]:
         """Return the length of each sample's `input_ids`. It uses every core: the other workers wait for it."""
         texts = [self._texts(sample)[1] for sample in samples]

@@ -50,20 +50,20 @@ class Cursor:
         self.position = Position()
         self._start: Position | None = self.position  # None once an iteration has used it up.
         self._loaded: Position | None = None
-        self._peeked = False
+        self.peeked = False
 
     def select(self, epoch: int) -> None:
         loaded = self._loaded
         self.position = self._start = loaded if loaded and loaded.epoch == epoch else Position(epoch)
-        self._peeked = False
+        self.peeked = False
 
     def load(self, position: Position) -> None:
         self.position = self._loaded = position
         self._start = Position(position.epoch + 1) if position.finished else position
-        self._peeked = False
+        self.peeked = False
 
     def check_in_step(self, facts: Mapping[str, Any]) -> None:
-        if self._peeked and facts["shuffled"] and facts["world_size"] > 1 and not facts["endless"]:
+        if self.peeked and facts["shuffled"] and facts["world_size"] > 1 and not facts["endless"]:
             raise ConfigError(
                 "the last iteration stopped at its first batch, as next(iter(loader)) does, and used up its epoch, so "
                 "this rank may now be an epoch ahead of the others; call loader.set_epoch(epoch) before iterating"
@@ -75,6 +75,6 @@ class Cursor:
     def move(self, position: Position, *, first: bool) -> None:
         """Record a delivery, or the end of an epoch."""
         self.position = position
-        self._peeked = first and not position.finished
+        self.peeked = first and not position.finished
         if first:
             self._start = self._loaded = None

@@ -94,7 +94,7 @@ class BaseLoader:
         if (timeout is not None and not timeout > 0) or (prefetch is not None and prefetch < 0):
             raise ConfigError(f"timeout={timeout} must be above 0, and prefetch={prefetch} at least 0")
         self._name, self._options = name, options
-        self._place = tuple(None if number is None else operator.index(number) for number in (rank, world_size))
+        self._place = ranks.Place(rank, world_size)
         self._framework, self._device = _choose("framework", framework, FRAMEWORKS), device
         self._timeouts = timeout or DEFAULT_TIMEOUT, timeout or FIRST_CONTACT
         self._prefetch = None if prefetch is None else max(1, prefetch)
@@ -123,9 +123,20 @@ class BaseLoader:
     def _stream(self, request: dict[str, Any], delivery: Delivery) -> Stream:
         return Receiver(self._dial(), request, delivery, self.stats, self._prefetch)
 
+    def _new_delivery(self) -> Delivery:
+        return delivery(self._framework, self._device)
+
+    def _locate(self) -> None:
+        """Forget what was learned while this process seemed to be the only rank, if it no longer is."""
+        if self._place.moved():
+            self.close()
+            self._facts = {}
+            self._cursor.peeked = False
+
     def _open(self, start: Position, epochs: int | None) -> Stream:
-        self._place = rank, world_size = ranks.resolve(*self._place)
-        self._delivery = self._delivery or delivery(self._framework, self._device)
+        rank, world_size = self._place.found
+        if epochs != 0:  # Not sooner: the script may yet choose its device.
+            self._delivery = self._delivery or self._new_delivery()
         request = {
             "loader": self._name,
             "options": self._options,
@@ -138,7 +149,7 @@ class BaseLoader:
             "finish": "client",
             "heartbeat": min(1.0, max(0.05, self._timeouts[0] / 15)),
         }
-        stream = self._stream(request, self._delivery)
+        stream = self._stream(request, self._delivery or Delivery())
         self._streams.add(stream)
         return stream
 
@@ -148,6 +159,7 @@ class BaseLoader:
 
     def _known(self) -> dict[str, Any]:
         """Return what the server says about this loader, asking if it has not said yet."""
+        self._locate()
         if not self._facts:
             stream = self._open(Position(), epochs=0)
             try:
@@ -232,6 +244,7 @@ class Iteration:
 
     def __init__(self, loader: BaseLoader) -> None:
         ranks.refuse_loader_workers()
+        loader._locate()
         loader._cursor.check_in_step(loader._facts)
         self._loader = loader
         self._epoch = self._skipped = 0
@@ -320,7 +333,7 @@ class Iteration:
         stats.skipped += len(loader.info.skipped)
         stats.consumer_seconds += asked_at - (self._left_at or asked_at)
         self._left_at = time.perf_counter()
-        stats.wait_seconds += self._left_at - asked_at
+        stats.add_wait(self._left_at - asked_at)
         return frame.batch
 
     def __next__(self) -> Any:
