@@ -9,7 +9,7 @@ import numpy as np
 from dataservice import limits
 from dataservice_client import frames, wire
 from dataservice_client.frames import Frame
-from dataservice_client.wire import Array, Bytes
+from dataservice_client.wire import Array, Bytes, Stack
 
 _FIRST = 64  # After the slot's serial number.
 _IMAGES = 64 << 10
@@ -38,11 +38,15 @@ class FrameWriter:
         limits.check("the batch size in bytes", size, limits.BATCH_BYTES)
         limits.check("the size of a batch's strings and structure", len(header), wire.MAX_HEADER_BYTES)
         lent, self._lent = self._lent, None
-        if lent is not None and tensors[-1] is lent and size - lent.nbytes <= _IMAGES - _FIRST:
-            self.edges[0] = _IMAGES + lent.nbytes - size
-            tensors = [tensor.copy() if np.may_share_memory(tensor, lent) else tensor for tensor in tensors[:-1]]
-        elif lent is not None:
-            tensors = [tensor.copy() if np.may_share_memory(tensor, lent) else tensor for tensor in tensors]
+        if lent is not None:
+            if tensors[-1] is lent and size - lent.nbytes <= _IMAGES - _FIRST:
+                self.edges[0] = _IMAGES + lent.nbytes - size
+                tensors.pop()
+            tensors = [np.array(tensor) if _overlaps(tensor, lent) else tensor for tensor in tensors]
         start = self.edges[-1]
         wire.write(header, tensors, self._space(start + size)[start:])
         self.edges.append(start + size)
+
+
+def _overlaps(tensor: Array, lent: Array) -> bool:
+    return any(np.may_share_memory(part, lent) for part in (tensor.rows if isinstance(tensor, Stack) else [tensor]))

@@ -1,5 +1,6 @@
 """Turns an explicit list of rows into a batch. It runs the same in a worker and in the calling process."""
 
+import copy
 import traceback
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -75,6 +76,7 @@ class Pipeline:
         prefix = operations.cached_prefix(source, arranged)
         rest = arranged[len(prefix or []) :]
         self._tail = operations.finishing_tail(rest) if self._batched and self.collate.stacks_images else []
+        self.collate.lazily = not made and (recipe.defer or not self._tail)
         self.loading = Loading(source, prefix, cache, counts)
         self._stages = compile_stages(rest[: len(rest) - len(self._tail)])
         self._plain = self._batched and type(self.collate) is DefaultCollate
@@ -89,7 +91,7 @@ class Pipeline:
         chosen = defaults.get("collate_fn") or DefaultCollate()
         for bound in recipe.bound("collate_fn"):
             chosen = checked_callable(create("collate_fn", bound), bound)
-        return chosen if isinstance(chosen, Collate) else UserCollate(chosen)
+        return copy.copy(chosen) if isinstance(chosen, Collate) else UserCollate(chosen)
 
     def run(self, rows: Rows, allocate: Allocate, *, loaded: bool = False) -> Batch | None:
         """Return None if every row was skipped. `loaded` says that the rows already hold their samples."""

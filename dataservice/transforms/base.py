@@ -75,6 +75,8 @@ class Collate(Part):
 
     kind = "collate_fn"
 
+    lazily = False
+    """Set by the engine if nothing will read the batch before it is written, so that it may hold `wire.Stack`s."""
     stacks_images = False
     """Whether the image field is only stacked, so that finishing it can wait until after."""
 

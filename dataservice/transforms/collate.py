@@ -51,7 +51,7 @@ class DefaultCollate(_Joining):
         pass
 
     def join(self, samples: list[Any]) -> Any:
-        return join(samples, self.allocate)
+        return join(samples, None if self.lazily else self.allocate)
 
 
 class PadCollate(_Joining):
@@ -117,7 +117,9 @@ class ICDARCollectFN(_Joining):
         batch = fields_of(samples, set(map(type, samples)))
         for name, values in batch.items():
             if any(map(_has_axes, values)):
-                batch[name] = in_field(name, stack, values, set(map(type, values)), self.allocate)
+                batch[name] = in_field(
+                    name, stack, values, set(map(type, values)), None if self.lazily else self.allocate
+                )
         return batch
 
 

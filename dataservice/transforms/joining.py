@@ -13,7 +13,7 @@ from dataservice.imaging import Encoded
 from dataservice_client.arrays import as_array
 from dataservice_client.errors import CollateError
 from dataservice_client.finish import Allocate
-from dataservice_client.wire import BFLOAT16, Array
+from dataservice_client.wire import BFLOAT16, CODES, Array, Stack
 
 _PYTHON_DTYPES: dict[type, np.dtype[Any]] = {int: np.dtype("i8"), float: np.dtype("f8"), bool: np.dtype("?")}
 _dtype_of = attrgetter("dtype")
@@ -96,8 +96,11 @@ def _from_python(value: Any, row: int) -> Array:
     return array
 
 
-def stack(values: Sequence[Any], kinds: set[type], allocate: Allocate) -> Array:
-    """Stack numbers, arrays, tensors or PIL images, whose types are `kinds`, on a new first axis."""
+def stack(values: Sequence[Any], kinds: set[type], allocate: Allocate | None) -> Any:
+    """Stack numbers, arrays, tensors or PIL images, whose types are `kinds`, on a new first axis.
+
+    With no `allocate`, large ones are left as a `Stack`, for the frame's writer to copy.
+    """
     try:
         small = len(kinds) == 1 and getattr(values[0], "nbytes", 0) < _LARGE_BYTES
         if small and (stacked := _stack_alike(values, type(values[0]))) is not None:
@@ -110,7 +113,9 @@ def stack(values: Sequence[Any], kinds: set[type], allocate: Allocate) -> Array:
             reason = "{0} has the shape {one} and {1} has {other}; make them equal, or use the collate_fn PadCollate"
             raise Mismatch(reason, 0, row, one=arrays[0].shape, other=array.shape)
     limits.check("a batch's size in bytes", len(arrays) * arrays[0].size * dtype.itemsize, limits.BATCH_BYTES)
-    out = allocate((len(arrays), *arrays[0].shape), dtype)
+    if allocate is None and arrays[0].nbytes >= _LARGE_BYTES and all(array.dtype == dtype for array in arrays):
+        return Stack(arrays) if dtype in CODES else np.stack(arrays)
+    out = (allocate or np.empty)((len(arrays), *arrays[0].shape), dtype)
     for row, array in enumerate(arrays):
         out[row] = array
     return out
@@ -171,7 +176,7 @@ def like(sample: Any, parts: list[Any]) -> Any:
     return tuple(parts) if isinstance(sample, tuple) else parts
 
 
-def join(values: Sequence[Any], allocate: Allocate) -> Any:
+def join(values: Sequence[Any], allocate: Allocate | None) -> Any:
     """Collate by the default rules, which the first value chooses."""
     first, kinds = values[0], set(map(type, values))
     if type(first) in _PYTHON_DTYPES or type(first) is np.ndarray:

@@ -84,6 +84,18 @@ def test_unequal_images_name_the_field_and_come_singly_without_batching(lab, pho
         assert sample["label"] == int(path.parent.name[-1])
 
 
+def test_large_images_stay_right_beside_a_skipped_one(serve, tmp_path):
+    files = write_photos(tmp_path / "photos", 6)
+    server = serve({"datasets": {"photos": folder("photos")}})
+    options = {"batch_size": 6, "transforms": [{"type": "Resize", "args": {"size": [200, 200]}}], "on_error": "skip"}
+    options["transforms"].insert(0, "RandomHorizontalFlip")
+    (whole,) = server.client("photos", **options)
+    files[2].write_bytes(files[2].read_bytes()[:-200])
+    assert server.request("POST", "/datasets/photos/refresh").is_success
+    (rest,) = server.client("photos", **options)
+    assert np.array_equal(rest["image"], np.delete(whole["image"], 2, axis=0))
+
+
 def test_a_crop_that_does_not_fit_names_its_file_and_is_never_skipped(lab):
     with pytest.raises(SampleError, match=r"0000\.jpg"):
         list(lab.client("photos", transforms=[{"type": "RandomCrop", "args": {"size": 500}}], on_error="skip"))

@@ -14,7 +14,7 @@ import numpy as np
 
 from .arrays import as_array
 from .errors import CollateError, ProtocolError
-from .wire import CODES, Array
+from .wire import CODES, Array, Stack
 
 _PLAIN = frozenset((str, int, bool, type(None)))
 
@@ -29,7 +29,7 @@ def pack(value: Any, name: str, tensors: dict[str, Array], objects: bool = False
         return value
     if kind is float:
         return value if math.isfinite(value) else {"float": repr(value)}
-    if kind is np.ndarray and not value.dtype.hasobject:
+    if (kind is np.ndarray and not value.dtype.hasobject) or (kind is Stack and value.dtype in CODES):
         return _pack_array(value, name, tensors)
 
     def part(key: object, item: Any) -> Any:

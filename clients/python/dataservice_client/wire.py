@@ -34,6 +34,17 @@ CODES = {dtype: code for code, dtype in DTYPES.items()}
 to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
+class Stack:
+    """Arrays of one shape and dtype that stand for their stack, and are copied only when it is written."""
+
+    def __init__(self, rows: list[Array]) -> None:
+        self.rows, self.shape, self.dtype = rows, (len(rows), *rows[0].shape), rows[0].dtype
+        self.itemsize, self.nbytes = rows[0].itemsize, len(rows) * rows[0].nbytes
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        return np.stack(self.rows)
+
+
 def lay_out(tensors: dict[str, Array], metadata: dict[str, str]) -> tuple[bytes, list[Array]]:
     """Return a file's header, length prefix included, and its tensors in the order that they follow it.
 
@@ -53,11 +64,15 @@ def lay_out(tensors: dict[str, Array], metadata: dict[str, str]) -> tuple[bytes,
 
 
 def write(header: bytes, tensors: list[Array], out: Bytes) -> None:
-    """Write a laid-out file to the start of `out`. A tensor that already lies in its place costs nothing."""
+    """Write a laid-out file, or its first tensors, to the start of `out`."""
     at = len(header)
     out.data[:at] = header
     for tensor in tensors:
-        np.ndarray(tensor.shape, tensor.dtype, out, at)[...] = tensor
+        place = np.ndarray(tensor.shape, tensor.dtype, out, at)
+        if isinstance(tensor, Stack):
+            np.stack(tensor.rows, out=place)
+        else:
+            place[...] = tensor
         at += tensor.nbytes
 
 
