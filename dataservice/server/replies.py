@@ -2,13 +2,30 @@
 
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from dataservice.config.specs import Component, LoaderSpec
 from dataservice_client import wire
 
 
-class Problem(BaseModel):
+def _encodable(value: Any) -> Any:
+    if isinstance(value, str):
+        return value if value.isascii() else value.encode(errors="backslashreplace").decode()
+    if isinstance(value, dict):
+        return {_encodable(name): _encodable(item) for name, item in value.items()}
+    return [_encodable(item) for item in value] if isinstance(value, list) else value
+
+
+class _Quoting(BaseModel):
+    """Holds users' file and class names, which need not be valid Unicode."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _escape(cls, value: Any) -> Any:
+        return _encodable(value)
+
+
+class Problem(_Quoting):
     """Every refusal. A sample's failure adds `dataset`, `index`, `file` and `traceback`."""
 
     model_config = ConfigDict(extra="allow")
@@ -29,13 +46,13 @@ class Health(BaseModel):
     status: Literal["ok"] = "ok"
 
 
-class Progress(BaseModel):
+class Progress(_Quoting):
     what: str
     done: int
     total: int | None
 
 
-class DatasetInfo(BaseModel):
+class DatasetInfo(_Quoting):
     name: str
     type: str
     spec: Component | None = Field(description="As registered. Null for the config's own, which may hold secrets.")
@@ -83,7 +100,8 @@ class StreamInfo(BaseModel):
     buffered_bytes: int
     lag: int = Field(description="How many steps it is behind the foremost rank of its job.")
     missing_ranks: list[int] = Field(description="The first ranks of its job that have no stream here.")
-    split: dict[str, float] = Field(description="Seconds by cause: read, decode, transform, queue, network, consumer.")
+    split: dict[str, float] = Field(description="Recent seconds: read, decode, transform, queue, network, consumer.")
+    bottleneck: str = Field(description="The key of `split` that the verdict is about.")
     verdict: str
 
 
@@ -133,3 +151,43 @@ class SamplerPreview(BaseModel):
     complete: bool = Field(description="Whether `limit` let the whole epoch through.")
     is_shuffled: bool
     is_sharded: bool
+
+
+class Picture(_Quoting):
+    name: str = Field(description="The field that it shows.")
+    about: str = Field(description="The field's dtype and shape, and what was done to show it.")
+    url: str = Field(description="A JPEG, as a data URL.")
+
+
+class Text(_Quoting):
+    name: str
+    text: str
+
+
+class View(_Quoting):
+    """One sample. Boxes, polygons and masks are drawn on the first picture."""
+
+    pictures: list[Picture]
+    label: str | None
+    texts: list[Text] = Field(description="The other fields.")
+
+
+class PreviewRow(_Quoting):
+    row: int
+    index: int
+    valid: bool = True
+    file: str | None
+    original: View | None = Field(description="Null for iterable datasets and packed rows.")
+    result: View | None = Field(default=None, description="Null where a dataset is shown by itself.")
+
+
+class BatchPreview(BaseModel):
+    loader: str
+    epoch: int = 0
+    step: int
+    steps: int | None
+    rank: int = 0
+    world_size: int = 1
+    size: int = Field(description="The rows in the whole batch.")
+    rows: list[PreviewRow]
+    skipped: list[Problem]

@@ -21,13 +21,15 @@ from dataservice_client.errors import Unavailable
 
 router = APIRouter(route_class=JsonRoute, tags=["status"])
 Seconds = Annotated[float, Field(ge=0, le=1e12)]
+_PAUSE_SECONDS = 15
+_REPORT = {"stream": 1, **dict.fromkeys(stats.CAUSES, 0.1)}
 VERSION = importlib.metadata.version("dataservice")
 
 
 class Report(Spec):
     """A client's own account of its trainer's time, which the server cannot see."""
 
-    stream: int
+    stream: int = Field(description="Its id, which its `beat` frames give.")
     read: Seconds
     decode: Seconds
     transform: Seconds
@@ -39,6 +41,7 @@ class Report(Spec):
 
 @router.get("/healthz")
 async def alive() -> Health:
+    """Answers as long as the event loop runs."""
     return Health()
 
 
@@ -52,6 +55,7 @@ async def ready(service: Served) -> Health:
 
 @router.get("/status")
 async def status(service: Served) -> Status:
+    """The server's version, its memory, and the samples that failed lately."""
     cache, slots, streams = service.engine.cache, service.engine.slots, service.engine.streams
     hits, misses = (int(streams.totals[name]) for name in ("hits", "misses"))
     return Status(
@@ -73,6 +77,7 @@ def _pool(pool: Pool) -> PoolInfo:
 
 @router.get("/pools")
 async def list_pools(service: Served) -> list[PoolInfo]:
+    """Each pool's workers."""
     return [_pool(pool) for pool in service.engine.pools.values()]
 
 
@@ -90,26 +95,36 @@ async def change_pool(
     return _pool(pool)
 
 
-def _split(stream: Stream, seconds: float) -> dict[str, float]:
-    """Without the client's report, all the time that the server had batches ready counts as the consumer's."""
+def _judge(stream: Stream, seconds: float) -> tuple[dict[str, float], str]:
+    """Return a stream's time split and its verdict."""
+    if (stalled := stream.stalled_for) > _PAUSE_SECONDS:  # Its last report, if any, is from before it stopped.
+        return stats.time_split({}, 0, stalled), f"The consumer has taken no batch for {stalled:.0f} s."
+    if report := stream.reported:
+        split = {name: report[name] for name in stats.CAUSES}
+        return split, stats.verdict(split, stream.transport, report["finish"])
+    # From here, a slow link cannot be told from a slow trainer: both leave batches waiting.
     starved = stream.counts["starved"]
-    if stream.reported:
-        return {name: stream.reported[name] for name in stats.CAUSES}
-    return stats.time_split(stream.counts, starved, max(0.0, seconds - starved))
+    split = stats.time_split(stream.counts, starved, max(0.0, seconds - starved))
+    if not stream.batches:
+        return stats.time_split({"starved": seconds}, seconds, 0), "The first batch is still being made."
+    if stats.bottleneck(split) == "consumer":
+        return split, "The server keeps up: the consumer, or the link to it, sets the pace."
+    return split, stats.verdict(split)
 
 
 def describe_streams(service: Service) -> list[StreamInfo]:
     jobs: defaultdict[tuple[str, str, int], list[Stream]] = defaultdict(list)
     for stream in service.engine.streams.open.values():
         recipe = stream.tasks.recipe
-        jobs[stream.request.loader, recipe.spec, recipe.world_size].append(stream)
+        if stream.transport != "batch" and stream.request.epochs != 0:  # The others are single requests.
+            jobs[stream.request.loader, recipe.spec, recipe.world_size].append(stream)
     described = []
     for (loader, _, world_size), streams in jobs.items():
         foremost, present = max(each.step for each in streams), {each.tasks.recipe.rank for each in streams}
         missing = list(itertools.islice((rank for rank in range(world_size) if rank not in present), 16))
         for stream in streams:
             seconds = time.monotonic() - stream.began
-            split = _split(stream, seconds)
+            split, verdict = _judge(stream, seconds)
             described.append(
                 StreamInfo(
                     id=stream.number,
@@ -119,10 +134,11 @@ def describe_streams(service: Service) -> list[StreamInfo]:
                     world_size=stream.request.world_size,
                     seconds=seconds,
                     buffered_bytes=stream.held_bytes,
-                    lag=foremost - stream.step,
+                    lag=foremost - stream.step if world_size > 1 else 0,
                     missing_ranks=missing,
                     split=split,
-                    verdict=stats.verdict(split),
+                    bottleneck=stats.bottleneck(split),
+                    verdict=verdict,
                     **{name: getattr(stream, name) for name in ("transport", "epoch", "offset")},
                     **{name: getattr(stream, name) for name in ("batches", "samples", "bytes")},
                 )
@@ -137,7 +153,8 @@ async def list_streams(service: Served) -> list[StreamInfo]:
 
 
 @router.post("/streams/report")
-async def report(report: Report, service: Served) -> Health:
+async def report(report: Annotated[Report, Body(examples=[_REPORT])], service: Served) -> Health:
+    """Tell the server how a trainer's last few seconds went, for the stream's verdict."""
     if stream := service.engine.streams.open.get(report.stream):
         stream.reported = report.model_dump(exclude={"stream"})
     return Health()
