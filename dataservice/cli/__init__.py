@@ -4,23 +4,39 @@ import sys
 
 import click
 
+from dataservice.cli.bench import bench
+from dataservice.cli.check import check
+from dataservice.cli.preview import preview
 from dataservice.cli.serve import serve
+from dataservice.cli.status import status
+from dataservice.cli.terminal import printable
 from dataservice_client.errors import DataServiceError
 
 
-@click.group(context_settings={"help_option_names": ["-h", "--help"], "show_default": True})
+@click.group(
+    commands=[serve, check, preview, bench, status],
+    context_settings={"help_option_names": ["-h", "--help"], "show_default": True},
+)
 @click.version_option(package_name="dataservice")
 def commands() -> None:
     """Streams prefetched, collated, rank-sharded batches to training jobs."""
 
 
-commands.add_command(serve)
-
-
 def main() -> None:
     try:
-        commands(prog_name="dataservice")
-    except (DataServiceError, OSError) as error:
-        text = error.message if isinstance(error, DataServiceError) else str(error)
-        click.echo("error: " + "".join(c if c.isprintable() else repr(c)[1:-1] for c in text), err=True)
-        sys.exit(2)
+        sys.exit(commands(prog_name="dataservice", standalone_mode=False))
+    except click.exceptions.NoArgsIsHelpError as error:
+        error.show()
+    except click.Abort:
+        sys.exit(130)
+    except click.ClickException as error:
+        _complain(error.format_message())
+    except DataServiceError as error:
+        _complain(error.message)
+    except OSError as error:
+        _complain(str(error))
+    sys.exit(2)
+
+
+def _complain(text: str) -> None:
+    click.echo(f"error: {printable(text)}", err=True)
