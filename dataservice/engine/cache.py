@@ -14,6 +14,7 @@ import xxhash
 
 from dataservice.engine import pickling
 from dataservice.engine.cache_file import START, CacheFile
+from dataservice.engine.disk_reads import DiskReads
 from dataservice.hashing import Indices
 from dataservice_client.finish import image_key
 from dataservice_client.wire import Array, Bytes
@@ -65,6 +66,9 @@ class Section:
     def entries(self, indices: Indices) -> Indices:
         return np.zeros_like(indices) if self._table is None else self._table[indices]
 
+    def entry(self, index: int) -> int:
+        return ABSENT if self._table is None else int(self._table[index])
+
     def images(self, entries: Indices) -> tuple[Indices, Indices] | None:
         """If every entry is an image in memory, return where in `buffer` each starts, and its shape."""
         if self._file.on_disk or entries.min() <= SOUND:
@@ -74,17 +78,16 @@ class Section:
         return (starts + _RECORD.size, shapes.astype(np.int64)) if shapes[:, 0].all() else None
 
     def prefetch(self, entries: Indices) -> None:
-        if self._file.on_disk and hasattr(os, "posix_fadvise"):
-            for entry in entries[entries > SOUND].tolist():
-                with contextlib.suppress(OSError, OverflowError):
-                    os.posix_fadvise(self._file.fd, *_extent(entry), os.POSIX_FADV_WILLNEED)
+        if self._file.on_disk:
+            DiskReads.of(self._file).start(map(_extent, entries[entries > SOUND].tolist()))
 
     def get(self, index: int, entry: int) -> Any:
         """Return a sample, whose image is a read-only view, or MISS. One stored `bare` comes back as its image."""
         if entry <= SOUND:
             return MISS
         start, size = _extent(entry)
-        record = self.buffer[start : start + size]
+        record = DiskReads.of(self._file).take((start, size)) if self._file.on_disk else None
+        record = self.buffer[start : start + size] if record is None else record
         if self._file.on_disk and not self._intact(index, record):
             self._note(index, ABSENT)
             return MISS

@@ -91,7 +91,7 @@ class Job:
             "share_by": "rows" if self.pipeline.splits_by_rows else "steps",
         }
         pull_size = 1 if self._iterable is not None else 64 if order.whole_batches else 4096
-        return Outline(dealing, length, order.spooled, pull_size, order.start, facts)
+        return Outline(dealing, length, order.spooled, pull_size, order.start, facts, self.pipeline.loading.fills)
 
     def feed(self, stream: int, open_streams: Sequence[int]) -> Feed:
         self._feeds = {number: feed for number, feed in self._feeds.items() if number in open_streams}
@@ -152,10 +152,19 @@ class Job:
         flags = {"is_shuffled": facts["shuffled"], "is_sharded": facts["sharded"], "complete": isinstance(step, End)}
         return {"batches": batches, "steps": facts["steps"], **flags}
 
+    def _own_rows(self, piece: Piece) -> Rows:
+        rows, share = self._rows(piece)[0], self.recipe.share
+        return rows.select(homes(rows.indices, share)) if share and share.by == "rows" else rows
+
     def prefetch(self, piece: Piece) -> None:
         if self._iterable is None:
-            indices, share = self._rows(piece)[0].indices, self.recipe.share
-            self.pipeline.loading.prefetch(indices[homes(indices, share)] if share and share.by == "rows" else indices)
+            self.pipeline.loading.prefetch(self._own_rows(piece).indices)
+
+    def assist(self, piece: Piece, part: int, parts: int) -> None:
+        """Decode one of the later parts of a batch that another worker has begun."""
+        rows = self._own_rows(piece)
+        with self.pipeline.loading.held():
+            self.pipeline.loading.fill(rows.select(np.arange(len(rows)) * parts // max(1, len(rows)) == part))
 
     def make(self, pieces: Sequence[Piece], writer: FrameWriter) -> Made:
         began = time.perf_counter()

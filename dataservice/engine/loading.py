@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from dataservice.engine import operations
-from dataservice.engine.cache import MISS, SOUND, Section
+from dataservice.engine.cache import ABSENT, MISS, SOUND, Section
 from dataservice.engine.cache_file import CacheFile
 from dataservice.engine.operations import Operation
 from dataservice.engine.rows import Rows
@@ -54,7 +54,8 @@ class Loading:
             name = digest(source.version, operations.identity(prefix), self._bare, library_build())
             self._section = Section(cache, name, len(source))
         self.needs_decoding = not self._prefix and not isinstance(source, UserSource)
-        self._entries: dict[int, int] = {}
+        self.fills = bool(self._section and cache.stores and not self._prefix and not source.runs_user_code)
+        """Whether decoded samples go straight into the cache, where one worker can leave them for another."""
         self.careful = False
         """Read samples one by one, so that one that kills the worker can be named."""
         self.midway: Callable[[], None] | None = None
@@ -101,7 +102,6 @@ class Loading:
         began = time.perf_counter()
         indices = rows.indices.tolist()
         entries = section.entries(rows.indices).tolist()
-        self._entries = dict(zip(indices, entries, strict=True))
         rows.samples = list(map(section.get, indices, entries))
         if self._bare:
             columns = self.source.index_columns(rows.indices) or {}
@@ -125,6 +125,12 @@ class Loading:
                 section.put(index, sample, bare=self._bare)
         return misses if missed.all() else rows.select(~missed).joined(misses)
 
+    def fill(self, rows: Rows) -> None:
+        """Decode rows into the cache, for the worker that is making their batch to find there."""
+        if self._section and self._section.admits():
+            missing = rows.select(self._section.entries(rows.indices) <= SOUND)
+            missing.map(lambda row, index, _: self.decode(index, self.source.read(index), None) and None)
+
     def _look_ahead(self) -> None:
         if self.midway:
             self.midway()
@@ -145,11 +151,15 @@ class Loading:
         if image is None:
             return sample
         began, section = time.perf_counter(), self._section
+        entry = section.entry(index) if section else ABSENT
+        keeps = section if not self._prefix else None
+        if keeps and (found := keeps.get(index, entry)) is not MISS:  # Another worker has just decoded it.
+            return {**sample, "image": found} if type(found) is np.ndarray else found
         # Only a file that has decoded whole is decoded in part, so damage is found whatever the crop and the cache.
-        whole = self._entries.get(index) != SOUND or bool(section and not self._prefix and section.admits())
+        whole = window is None or entry != SOUND or bool(keeps and keeps.admits())
         sample = {**sample, image_key(sample): image.decode(None if whole else window)}
-        if section and whole and not self._prefix:
-            section.put(index, sample, bare=self._bare)
+        if keeps and whole:
+            keeps.put(index, sample, bare=self._bare)
         self._counts["decode"] += time.perf_counter() - began
         return sample
 

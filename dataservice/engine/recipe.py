@@ -155,6 +155,8 @@ class Outline:
     start: int
     facts: dict[str, Any]
     """What the client is told."""
+    divisible: bool = False
+    """Whether other workers can assist with a batch."""
 
 
 class Piece(NamedTuple):

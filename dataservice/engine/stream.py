@@ -116,6 +116,8 @@ class Stream:
             elif self._room.allowance(self, tasks.task_bytes):
                 pieces = self._take(tasks.pieces_per_task)
                 self._lease(tasks.submit(pieces), 0, len(pieces))
+                if len(self._held) == 1 and not self.batches and self.outline and self.outline.divisible:
+                    tasks.assist(pieces[0])
             else:
                 break
         self._changed.set()

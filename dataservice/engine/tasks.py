@@ -92,6 +92,14 @@ class Tasks:
         self.pool.submit(task.call)
         return task
 
+    def assist(self, piece: Piece) -> None:
+        """Have idle workers decode parts of a stream's first batch, for which its trainer is waiting."""
+        idle = [member for member in self.pool.members if member.available and not member.calls]
+        idle = idle[: min(7, (piece.stop - piece.start) // 8)]
+        for part, member in enumerate(idle, start=1):
+            # Its errors are left to the batch's own task.
+            self.pool.submit(Call(self.lane, "assist", (piece, part, len(idle) + 1), lambda *_: None, member))
+
     def _done(self, task: Task, guessed: bool, call: Call, result: Made | DataServiceError) -> None:
         task.call = None
         if isinstance(result, DataServiceError):

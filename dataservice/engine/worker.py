@@ -111,6 +111,9 @@ class Worker:
         job.pipeline.loading.careful, job.pipeline.loading.midway = careful, self.look_ahead
         return job.make(pieces, FrameWriter(functools.partial(self._arena.slot, slot), objects=job.recipe.objects))
 
+    def assist(self, key: str, piece: Piece, part: int, parts: int) -> None:
+        self.job(key).assist(piece, part, parts)
+
     def prefetch(self, key: str, pieces: Sequence[Piece]) -> None:
         if job := self._jobs.get(key):
             with contextlib.suppress(DataServiceError):  # The task itself will report it, in its turn.
