@@ -4,7 +4,10 @@ from dataservice_client.errors import LimitExceeded
 
 JSON_BODY_BYTES = 64 << 20
 BINARY_BODY_BYTES = 1 << 30
+HEADER_BYTES = 64 << 10
 JSON_DEPTH = 64
+JSON_VALUES = 1 << 24
+JSON_CONTAINERS = 1 << 20
 ARRAY_BYTES = 1 << 30
 IMAGE_PIXELS = 1 << 28
 OUTPUT_SIDE = 16_384

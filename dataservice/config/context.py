@@ -1,6 +1,7 @@
 """Where a spec came from, and so what it may touch."""
 
 import os
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -61,15 +62,23 @@ class Context:
             path = os.path.expanduser(path) if self.trusted else path
             path = f"{base.rstrip('/')}/{path}" if is_url(base) else os.path.abspath(os.path.join(base, path))
         if not self.trusted and not self._allows(path):
-            hint = "it is outside every --data-root" if self.roots else "the server was started with no --data-root"
+            hint = (
+                "it is private to the server, or outside every --data-root"
+                if self.roots
+                else "the server was started with no --data-root"
+            )
             raise AccessDenied(f"a request may not read {path!r}: {hint}")
         return path
 
     def _allows(self, path: str) -> bool:
         if is_url(path):
             inside = any(f"{path}/".startswith(root.rstrip("/") + "/") for root in self.roots if is_url(root))
-            return inside and ".." not in unquote(path).replace("\\", "/").split("/")
+            # URL parsers drop tabs and newlines, and some servers unquote twice or end a segment at a semicolon.
+            plain = unquote(unquote(path))
+            return inside and ".." not in re.split(r"[/\\?#;]", re.sub(r"[\x00-\x20]", "", plain))
         real = Path(os.path.realpath(path))
+        if real.is_relative_to("/proc"):  # The server's environment, and with it the token, lies there.
+            return False
         if any(real.is_relative_to(os.path.realpath(folder)) for folder in (self.state_dir, *self.private)):
             return False
         return any(real.is_relative_to(os.path.realpath(root)) for root in self.roots if not is_url(root))

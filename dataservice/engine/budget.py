@@ -1,16 +1,21 @@
 """How much of the machine this process may use."""
 
-import contextlib
+import ctypes
 import math
 import mmap
 import os
 import resource
+import sys
 import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
+
+_LIBC = ctypes.CDLL(None)
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
+_PUNCH_HOLE = 3  # FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE
 
 
 def _limits(root: Path, membership: Path, controller: str, name: str) -> Iterator[list[str]]:
@@ -24,13 +29,27 @@ def _limits(root: Path, membership: Path, controller: str, name: str) -> Iterato
                     yield file.read_text().split()
 
 
-def memory_limit(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> int:
+def machine_memory(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> int:
+    """What this process and its children may use together."""
     found = [psutil.virtual_memory().total]
     for name in ("memory.max", "memory.high", "memory.limit_in_bytes"):
         found += [int(words[0]) for words in _limits(root, membership, "memory", name) if words[0] != "max"]
-    if (addresses := resource.getrlimit(resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:
-        found.append(addresses // 2)
     return min(found)
+
+
+def memory_limit() -> int:
+    addresses = resource.getrlimit(resource.RLIMIT_AS)[0]
+    return machine_memory() if addresses == resource.RLIM_INFINITY else min(machine_memory(), addresses // 2)
+
+
+def private_bytes(pid: int) -> int:
+    """A process's resident memory without mapped files, so without the cache and the slots. 0 if that is unknown."""
+    try:
+        with open(f"/proc/{pid}/statm", "rb", buffering=0) as file:
+            _, resident, shared, *_ = map(int, file.read().split())
+    except (OSError, ValueError):
+        return 0
+    return (resident - shared) * mmap.PAGESIZE
 
 
 def usable_cpus(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> int:
@@ -58,6 +77,13 @@ class Budget:
         return cls(memory - cache, cache)
 
 
+def tune_malloc(*, map_from: int | None, keep: int) -> None:
+    """Have glibc reuse `keep` freed bytes: by default, every large block gets new pages, at five times the cost."""
+    if mallopt := getattr(_LIBC, "mallopt", None):
+        mallopt(*((_M_MMAP_THRESHOLD, map_from) if map_from else (_M_MMAP_MAX, 0)))
+        mallopt(_M_TRIM_THRESHOLD, keep)
+
+
 def memory_file(name: str, size: int) -> int:
     """Return a sparse file that has no name, so that nothing is left behind, and takes no room in /dev/shm."""
     if hasattr(os, "memfd_create"):
@@ -69,8 +95,7 @@ def memory_file(name: str, size: int) -> int:
     return fd
 
 
-def free_pages(pages: mmap.mmap, start: int, size: int) -> None:
-    """Give a range of a mapped sparse file back to the system, where it can take one."""
-    if hasattr(mmap, "MADV_REMOVE"):
-        with contextlib.suppress(OSError):
-            pages.madvise(mmap.MADV_REMOVE, start, size)
+def free_pages(fd: int, start: int, size: int) -> None:
+    """Give a range of a sparse file back to the system, where it can take one."""
+    if sys.platform == "linux":
+        _LIBC.fallocate(fd, _PUNCH_HOLE, ctypes.c_int64(start), ctypes.c_int64(size))

@@ -6,6 +6,7 @@ for a sample. A task holds a shared lock on its section, which keeps it from bei
 """
 
 import contextlib
+import errno
 import fcntl
 import mmap
 import os
@@ -31,6 +32,20 @@ _SECTION = np.dtype(
 _HEADER = np.dtype([("magic", "S32"), ("sections", _SECTION, SECTIONS), ("owners", "u1", GRANULES)])
 START = 1 << 17
 _TABLES_ONLY = 256 << 20
+_LOCK_SECONDS = 1.0
+
+
+def _magic(size: int) -> bytes:
+    """The size decides the layout, so a file that was cut short is not mistaken for a smaller cache."""
+    return (b"%s %x" % (MAGIC, size)).ljust(32, b"\0")
+
+
+def _stored_size(path: Path) -> int:
+    """Return the capacity of the cache file, or 0 if there is no sound one."""
+    with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
+        size = os.fstat(file.fileno()).st_size
+        return size - START if file.read(32) == _magic(size) else 0
+    return 0
 
 
 class CacheFile:
@@ -40,8 +55,7 @@ class CacheFile:
         self.granule = -(-(self.size - START) // (GRANULES * mmap.PAGESIZE)) * mmap.PAGESIZE
         self._pages = mmap.mmap(fd, self.size)  # The only mapping: closing another would drop this process's locks.
         self.mapped: Bytes = np.frombuffer(self._pages, np.uint8)
-        with self.locked():
-            self._repair()
+        self.repair()
         header: Any = np.frombuffer(self._pages, _HEADER, 1)[0]
         self.sections: Array = header["sections"]
         self._owners: Array = header["owners"][: (self.size - START) // self.granule]
@@ -58,10 +72,10 @@ class CacheFile:
         try:
             folder.mkdir(parents=True, exist_ok=True, mode=0o700)
             with FileLock(folder / "samples.lock"):
-                found = path.stat().st_size - START if path.exists() else 0
-                size = max(size or (found if found >= 1 << 20 else shutil.disk_usage(folder).free // 2), mmap.PAGESIZE)
-                if size != found:
+                found = _stored_size(path)
+                if not found or size not in (None, found):
                     path.unlink(missing_ok=True)  # A server that still uses the old file keeps it.
+                size = max(size or found or shutil.disk_usage(folder).free // 2, mmap.PAGESIZE)
                 fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
                 if os.fstat(fd).st_uid != os.geteuid():
                     raise ConfigError(f"{path} belongs to another user; choose another --cache-dir")
@@ -70,16 +84,20 @@ class CacheFile:
         except PermissionError as error:
             raise ConfigError(f"cannot use --cache-dir {folder}: {error}") from error
 
-    def _repair(self) -> None:
+    def repair(self) -> None:
         """Start afresh if the file is new, cut short or of another format."""
-        if os.fstat(self.fd).st_size != self.size or os.pread(self.fd, 32, 0).rstrip(b"\0") != MAGIC:
+        with self._header():
+            self._repair()
+
+    def _repair(self) -> None:
+        if os.fstat(self.fd).st_size != self.size or os.pread(self.fd, 32, 0) != _magic(self.size):
             os.ftruncate(self.fd, self.size)
             self._free(START, self.size - START)
-            if os.pwrite(self.fd, MAGIC.ljust(START, b"\0"), 0) < START:
+            if os.pwrite(self.fd, _magic(self.size).ljust(START, b"\0"), 0) < START:
                 raise OSError("no space is left for the cache's header")
 
     def _free(self, start: int, size: int) -> None:
-        free_pages(self._pages, start, size)
+        free_pages(self.fd, start, size)
 
     @property
     def capacity(self) -> int:
@@ -87,7 +105,9 @@ class CacheFile:
 
     @property
     def used(self) -> int:
-        return int(np.count_nonzero(self._owners)) * self.granule if self.stores else 0
+        # Not through the mapping, which would kill the server if somebody had cut the file short.
+        owners = os.pread(self.fd, GRANULES, _HEADER.itemsize - GRANULES) if self.stores else b""
+        return int(np.count_nonzero(np.frombuffer(owners, np.uint8))) * self.granule
 
     @contextlib.contextmanager
     def locked(self, byte: int = 0, mode: int = fcntl.LOCK_EX) -> Iterator[None]:
@@ -97,12 +117,27 @@ class CacheFile:
         finally:
             fcntl.lockf(self.fd, fcntl.LOCK_UN, 1, byte)
 
+    @contextlib.contextmanager
+    def _header(self) -> Iterator[None]:
+        """Lock the header, or raise TimeoutError: its holder may belong to another server that is suspended."""
+        give_up = time.monotonic() + _LOCK_SECONDS
+        with contextlib.ExitStack() as held:
+            while True:
+                try:
+                    held.enter_context(self.locked(0, fcntl.LOCK_EX | fcntl.LOCK_NB))
+                    break
+                except (BlockingIOError, PermissionError):
+                    if time.monotonic() > give_up:
+                        raise TimeoutError(errno.ETIMEDOUT, "another process keeps the cache locked") from None
+                    time.sleep(0.0005)
+            yield
+
     def find_section(self, key: bytes, length: int) -> int | None:
         """Return the number of the section with this key, making it if there is room for its table."""
         size = 8 * length
         if not 0 < size <= (self.size - START) // 4:
             return None
-        with self.locked():
+        with self._header():
             self._repair()
             tables = self.sections["table"]
             sound = (self.sections["length"] == length) & (tables >= START) & (tables <= self.size - size)
@@ -124,8 +159,9 @@ class CacheFile:
 
     def claim(self, number: int, least: int) -> tuple[int, int] | None:
         """Return the start and end of a run of at least `least` bytes for one process to fill."""
-        with self.locked():
+        with contextlib.suppress(OSError), self._header():
             return self._claim(number, least, max(least, min(8 << 20, (self.size - START) // 128)))
+        return None
 
     def _claim(self, number: int, least: int, wanted: int) -> tuple[int, int] | None:
         while (first := self._owners.tobytes().find(bytes(-(-least // self.granule)))) < 0:
@@ -145,8 +181,11 @@ class CacheFile:
         used, made = self.sections["used"], self.sections["made"]
         with np.errstate(all="ignore"):
             resting = np.abs(time.time() - used) < np.clip(used - made, 1, 600)
-        for number in map(int, np.argsort(used)):
-            if number != keep and self.sections["key"][number] and not resting[number]:
+        named = self.sections["key"] != b""
+        # Room whose section has no key was left by a process as it died, or by damage to the header.
+        idle = np.where(named, ~resting, np.bincount(self._owners, minlength=SECTIONS + 1)[1:] > 0)
+        for number in map(int, np.lexsort((used, named))):
+            if number != keep and idle[number]:
                 with contextlib.suppress(BlockingIOError, PermissionError):
                     with self.locked(number + 1, fcntl.LOCK_EX | fcntl.LOCK_NB):
                         self._clear(number)

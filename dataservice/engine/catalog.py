@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
+from dataservice.config import redaction
 from dataservice.config.context import Bound, Context
 from dataservice.config.specs import Component, Config, LoaderOptions, LoaderSpec, parse, unknown
 from dataservice.engine.child import in_child
@@ -57,6 +58,7 @@ class Catalog:
         self.config, self.context = config, replace(context, components=config.components)
         self.datasets = {name: DatasetEntry(spec, context.base, True) for name, spec in config.datasets.items()}
         self.loaders = {name: LoaderEntry(spec, True) for name, spec in config.loaders.items()}
+        redaction.learn(config.model_dump())
         self._store = Store(context.state_dir)
         self._openers = asyncio.Semaphore(parallel)
         self._changing = asyncio.Lock()
@@ -222,7 +224,9 @@ class Catalog:
         values = {option: getattr(loader.spec, option) for option in LoaderOptions.model_fields}
         options = LoaderOptions.model_construct(**{**values, **_displaced(given), **given})
         contexts = {option: requested if option in given else written for option in values}
-        return Recipe.of(dataset, options, contexts, request)
+        recipe = Recipe.of(dataset, options, contexts, request)
+        recipe.spec  # noqa: B018 - kept for workers, which see large arguments where this process sees their digest
+        return recipe
 
 
 def _displaced(given: Mapping[str, Any]) -> dict[str, Any]:

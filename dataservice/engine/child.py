@@ -35,7 +35,7 @@ class Child(asyncio.Protocol):
         self._unsent: list[bytes] = []
         self._received = bytearray()
         self._status: int | None = None
-        self.dying = False
+        self._stopped = self.dying = False
         self._loop = asyncio.get_running_loop()
         self._connecting = self._loop.create_task(self._loop.connect_accepted_socket(lambda: self, ours))
 
@@ -57,7 +57,7 @@ class Child(asyncio.Protocol):
         received = self._received
         received += data
         while len(received) >= LENGTH.size and len(received) >= (end := LENGTH.size + LENGTH.unpack_from(received)[0]):
-            kind, value = pickle.loads(received[LENGTH.size : end])
+            kind, value = pickle.loads(memoryview(received)[LENGTH.size : end])
             del received[:end]
             if not self.dying:
                 self._heard(kind, value)
@@ -74,8 +74,6 @@ class Child(asyncio.Protocol):
             elif pid:
                 self._status = os.waitstatus_to_exitcode(status)
         return "ended" if self._status is not None else "stopped" if self._stopped else "running"
-
-    _stopped = False
 
     def kill(self, cause: str | None = None) -> None:
         if self.dying:
@@ -94,13 +92,19 @@ class Child(asyncio.Protocol):
             self._loop.call_later(0.002, self._reap, cause, since)
             return
         self._ended(cause or _describe(self._status))
+        self._bury()
+
+    def _bury(self) -> None:
+        if self.poll() != "ended":
+            self._loop.call_later(1, self._bury)
 
 
 def _describe(status: int | None) -> str:
     if status is None or status >= 0:
         return f"it exited with status {status}"
     hint = ", as when memory runs out" if -status == signal.SIGKILL else ""
-    return f"it was killed by {signal.Signals(-status).name}{hint}"
+    names = {each.value: each.name for each in signal.Signals}
+    return f"it was killed by {names.get(-status, f'signal {-status}')}{hint}"
 
 
 async def in_child(call: Callable[[], T], what: str, on_progress: Callable[[Any], None]) -> T:
@@ -117,8 +121,10 @@ async def in_child(call: Callable[[], T], what: str, on_progress: Callable[[Any]
 
         child = Child(lambda sock: run_once(sock, call), heard, lambda cause: heard("ended", cause))
         try:
+            state = "running"
             while not (await asyncio.wait([reply], timeout=1))[0]:
-                if child.poll() == "ended":
+                before, state = state, child.poll()
+                if state == "ended" or before == state == "stopped":
                     child.kill()
         finally:
             child.kill()

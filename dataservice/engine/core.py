@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
 from contextlib import AbstractContextManager
 from typing import Any
@@ -9,9 +10,10 @@ from typing import Any
 import numpy as np
 
 from dataservice import limits
+from dataservice.config.redaction import scrubbed
 from dataservice.config.specs import PoolSpec, unknown
-from dataservice.engine import forking, planner
-from dataservice.engine.budget import usable_cpus
+from dataservice.engine import forking, planner, worker_memory
+from dataservice.engine.budget import machine_memory, usable_cpus
 from dataservice.engine.cache_file import CacheFile
 from dataservice.engine.pool import TICK, Pool
 from dataservice.engine.recipe import Outline, Recipe, StreamRequest
@@ -23,11 +25,17 @@ from dataservice_client import frames
 from dataservice_client.errors import DataServiceError, NotFound, Unavailable
 from dataservice_client.wire import Bytes
 
+log = logging.getLogger(__name__)
+
 Resolve = Callable[[StreamRequest], Awaitable[Recipe]]
 
 
 def opening_frame(outline: Outline, offset: int, **more: Any) -> bytes:
     return frames.notice("open", {**outline.facts, "offset": offset, **more})
+
+
+def error_frame(error: DataServiceError) -> bytes:
+    return frames.notice("error", scrubbed(error.to_json()))
 
 
 class Engine:
@@ -55,11 +63,22 @@ class Engine:
         return self.pools[name]
 
     async def watch(self) -> None:
+        limit = machine_memory()
         while True:
             await asyncio.sleep(TICK)
-            for pool in self.pools.values():
-                pool.tick()
-            self.streams.tick()
+            try:
+                self._police(limit)
+                for pool in self.pools.values():
+                    pool.tick()
+                self.streams.tick()
+            except (OSError, MemoryError):  # Out of descriptors or memory, for now.
+                log.exception("could not look after the workers")
+
+    def _police(self, limit: int) -> None:
+        cache, slots = self.cache, self.slots
+        capacity, used = (0, 0) if cache.on_disk else (cache.capacity, cache.used)
+        members = [member for pool in self.pools.values() for member in pool.members]
+        worker_memory.police(members, limit, capacity + slots.budget, used + slots.leased + slots.idle)
 
     def drain(self) -> None:
         """End every stream after the frames already on their way. Clients ask again, here or elsewhere."""
@@ -96,6 +115,8 @@ class Session(AbstractContextManager["Session"]):
         self._opening: asyncio.Task[Stream] | None = None
         self.stream: Stream | None = None
         self.hang_up: Callable[[], None] = lambda: None
+        self.backlog: Callable[[], int] = lambda: 0
+        """Set by a network transport: counts the bytes that have not reached the client yet."""
         self.progress: Callable[[], Any] = lambda: None
         self.step: int | None = None
         """If set, the stream is this one step."""
@@ -113,7 +134,9 @@ class Session(AbstractContextManager["Session"]):
             raise Unavailable("the server is stopping", retry_after=0)
         self._exits.enter_context(engine.streams.admission())
         recipe = await self._resolve(request)
-        joined = engine.streams.stream(request, recipe, engine.pool(recipe.options.pool), self._transport)
+        if engine.stopping:  # Opening the dataset took time.
+            raise Unavailable("the server is stopping", retry_after=0)
+        joined = engine.streams.stream(request, recipe, engine.pool(recipe.options.pool), self._transport, self.backlog)
         self.stream = stream = self._exits.enter_context(joined)
         stream.hang_up = lambda: self.hang_up()
         stream.outline = outline = await asyncio.shield(stream.tasks.open())
@@ -148,4 +171,4 @@ class Session(AbstractContextManager["Session"]):
             async for chunk in self.stream.chunks():
                 yield chunk
         except DataServiceError as error:
-            yield frames.notice("error", error.to_json())
+            yield error_frame(error)

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import mmap
+import os
 import socket
 import time
 from collections import Counter, deque
@@ -10,18 +11,21 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from dataservice.engine.budget import private_bytes
 from dataservice.engine.cache_file import CacheFile
 from dataservice.engine.child import Child
 from dataservice.engine.recipe import Recipe
 from dataservice.engine.rows import NO_SAMPLE
 from dataservice.engine.worker_process import WorkerProcess, message
 from dataservice_client.arena import Arena
-from dataservice_client.errors import DataServiceError, SampleError, Unavailable, WorkerError, from_json
+from dataservice_client.errors import DataServiceError, LimitExceeded, SampleError, Unavailable, WorkerError, from_json
 
 log = logging.getLogger(__name__)
 
 TICK = 0.25
+OVERFLOW = "it used too much memory"
 _IDLE_JOBS = 32
+_STUCK_SECONDS, _STAND_IN_SECONDS = 2, 10
 _TRIES_ON_A_SAMPLE, _TRIES = 3, 12
 
 
@@ -33,7 +37,6 @@ class Lane:
     waiting: deque["Call"] = field(default_factory=deque)
     clock: float = 0.0
     cost: float = 0.01
-    worked: float = 0.0
     others_worked: float = 0.0
     progress: dict[str, Any] | None = None
 
@@ -50,12 +53,13 @@ class Call:
     """The worker that ran it; given beforehand, the one that should."""
     cancelled: bool = False
     queued: float = 0.0
-    """The worker seconds that went to other lanes while it waited."""
+    """The worker seconds that went to other loaders while it waited."""
     deaths: Counter[int] = field(default_factory=Counter)
+    overflows: int = 0
 
 
 class Member:
-    """One worker, and the calls that it has been sent."""
+    """One worker, and the calls that it has been sent. One whose number is past the pool's size is a stand-in."""
 
     def __init__(self, pool: "Pool", number: int) -> None:
         self.number = number
@@ -63,18 +67,34 @@ class Member:
         self.known: dict[str, None] = {}
         self.retiring = False
         self.began = 0.0
-        self.still = self.stopped = 0.0
+        self.still = self.stopped = self.busy = 0.0
+        self.programs: set[str] = set()
+        self.inherited = private_bytes(os.getpid())
+        self.warm = False
+        self.settled: int | None = None
+        """Its memory once it was `warm`: had made a batch since it last built a pipeline."""
         self.cell = memoryview(mmap.mmap(-1, 8)).cast("q")
         self.cell[0] = self.seen = NO_SAMPLE
 
         def main(sock: socket.socket) -> None:
-            WorkerProcess(pool.cache, Arena(pool.arena, writable=True), number, pool.size).serve(sock, self.cell)
+            arena = Arena(pool.arena, writable=True)
+            WorkerProcess(pool.cache, arena, number % pool.size, pool.size).serve(sock, self.cell)
 
         self.child = Child(main, lambda *said: pool.heard(self, *said), lambda cause: pool.ended(self, cause))
 
     @property
     def available(self) -> bool:
         return not self.retiring and not self.child.dying
+
+    @property
+    def stuck(self) -> bool:
+        """Whether it has been long on one sample, or on anything but a batch."""
+        return bool(self.calls) and (self.still if self.calls[0].method == "make" else self.busy) > _STUCK_SECONDS
+
+    def retire(self, cause: str) -> None:
+        if self.available:
+            log.warning("replacing a worker after its task", extra={"pid": self.child.pid, "cause": cause})
+            self.retiring = True
 
 
 class Pool:
@@ -84,14 +104,16 @@ class Pool:
         self.in_use: set[str] = set()
         """The keys of the jobs that have open streams."""
         self.restarts = 0
-        self.worked = 0.0
+        self._stuck: dict[str, float] = {}
+        """The datasets that lately had the whole pool stuck, and for how much longer stand-ins will avoid them."""
+        self._stand_ins = 0
         self._active: list[Lane] = []
         self._clock = 0.0
         self._closed = False
         self._staff()
 
     def resize(self, size: int) -> None:
-        self.size = size
+        self.size, self._stand_ins = size, 0
         for member in self.members:
             member.retiring |= member.number >= size
         self._staff()
@@ -111,7 +133,7 @@ class Pool:
         for member in list(self.members):
             if member.retiring and not member.calls:
                 member.child.kill()
-        missing = set(range(self.size)) - {member.number for member in self.members if member.available}
+        missing = set(range(self.size + self._stand_ins)) - {each.number for each in self.members if each.available}
         for number in sorted(missing)[:4] if not self._closed else ():
             try:
                 self.members.append(Member(self, number))
@@ -142,20 +164,23 @@ class Pool:
 
     def _enqueue(self, lane: Lane) -> None:
         if not lane.waiting:
-            lane.clock, lane.others_worked = max(lane.clock, self._clock), self.worked - lane.worked
+            lane.clock = max(lane.clock, self._clock)
             self._active.append(lane)
 
     def _dispatch(self) -> None:
         while self._active:
             lane = min(self._active, key=lambda lane: lane.clock)
             member = self._choose(lane)
+            if member is None and self._stand_ins:
+                others = (each for each in self._active if each.recipe.dataset.name not in self._stuck)
+                lane = min(others, key=lambda lane: lane.clock, default=lane)
+                member = self._choose(lane)
             if member is None:
                 return
             call = lane.waiting.popleft()
             if not lane.waiting:
                 self._active.remove(lane)
-            others = self.worked - lane.worked
-            call.queued, lane.others_worked = others - lane.others_worked, others
+            call.queued, lane.others_worked = lane.others_worked, 0.0
             self._clock, lane.clock = lane.clock, lane.clock + lane.cost
             self._send(member, call)
 
@@ -163,6 +188,8 @@ class Pool:
         """Prefer an idle worker. A second call hides the round trip, but only ever waits behind its own lane's."""
         second = None
         for member in self.members:
+            if member.number >= self.size and lane.recipe.dataset.name in self._stuck:
+                continue
             if member.available and not member.calls:
                 return member
             if member.available and len(member.calls) == 1 and member.calls[0].lane is lane:
@@ -176,6 +203,9 @@ class Pool:
             for key in forget:
                 del member.known[key]
             lesson = recipe.pickled, forget
+            if recipe.program not in member.programs:
+                member.programs.add(recipe.program)
+                member.warm, member.settled = False, None
         member.known[recipe.key] = member.known.pop(recipe.key, None)
         if not member.calls:
             member.began, member.still = time.monotonic(), 0.0
@@ -187,16 +217,19 @@ class Pool:
     def heard(self, member: Member, kind: str, value: Any) -> None:
         member.still = 0.0
         if kind == "progress":
-            member.calls[0].lane.progress = value if value["what"] else None
+            if member.calls:
+                member.calls[0].lane.progress = value if value["what"] else None
             return
         call, now = member.calls.popleft(), time.monotonic()
         lane, spent, member.began = call.lane, now - member.began, now
-        lane.progress = None
+        lane.progress, member.busy = None, 0.0
         if call.method == "make":
+            member.warm = True
             lane.clock += spent - lane.cost
             lane.cost += (spent - lane.cost) / 4
-        lane.worked += spent
-        self.worked += spent
+        for other in self._active:
+            if other.recipe.spec != lane.recipe.spec or other.recipe.dataset.name != lane.recipe.dataset.name:
+                other.others_worked += spent
         if member.retiring:
             self._staff()
         self._dispatch()
@@ -211,6 +244,8 @@ class Pool:
         failure: DataServiceError | None = None
         if calls:
             calls[0].deaths[member.cell[0]] += 1
+            calls[0].overflows += cause.startswith(OVERFLOW)
+            calls[0].lane.progress = None
             failure = _give_up(calls[0], member.cell[0], cause)
         for call in reversed(calls):
             if call.cancelled or self._closed:
@@ -233,14 +268,26 @@ class Pool:
             state, index = member.child.poll(), member.cell[0]
             member.stopped = member.stopped + TICK if state == "stopped" else 0.0
             member.still = member.still + TICK if member.calls and index == member.seen else 0.0
-            member.seen = index
+            member.seen, member.busy = index, member.busy + TICK if member.calls else 0.0
             if state == "ended":
                 member.child.kill()
             elif member.stopped > 1:
                 member.child.kill("it was stopped")
             elif member.calls and member.still > self._allowance(member.calls[0], index):
                 member.child.kill(f"it made no progress for {self.deadline:g} s, the pool's deadline")
+        self._relieve()
         self._staff()
+
+    def _relieve(self) -> None:
+        """While some datasets have every worker stuck, as on a dead mount, stand-ins serve the other datasets."""
+        self._stuck = {name: left - TICK for name, left in self._stuck.items() if left > TICK}
+        regular = [member for member in self.members if member.available and member.number < self.size]
+        if self._stand_ins or (regular and all(member.stuck for member in regular)):
+            self._stuck |= {each.calls[0].lane.recipe.dataset.name: _STAND_IN_SECONDS for each in regular if each.stuck}
+        if self._stuck and any(lane.recipe.dataset.name not in self._stuck for lane in self._active):
+            self._stand_ins = self.size
+        elif not self._stuck and self._stand_ins:
+            self.resize(self.size)
 
     def _allowance(self, call: Call, index: int) -> float:
         if call.method == "open" and not call.cancelled:
@@ -254,6 +301,8 @@ def _give_up(call: Call, index: int, cause: str) -> DataServiceError | None:
     if index != NO_SAMPLE and tries >= _TRIES_ON_A_SAMPLE:
         message = f"sample {index} of {name!r} cost {tries} workers in a row; the last one: {cause}"
         return SampleError(message, dataset=name, index=index, cause="WorkerError")
+    if call.overflows >= _TRIES_ON_A_SAMPLE:
+        return LimitExceeded(f"a task on {name!r} needs more memory than the server has; {cause}", dataset=name)
     if call.deaths.total() >= _TRIES or (tries >= _TRIES_ON_A_SAMPLE and "deadline" in cause):
         message = f"a task on {name!r} cost {call.deaths.total()} workers in a row; the last one: {cause}"
         return WorkerError(message, dataset=name)

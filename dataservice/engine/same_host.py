@@ -4,39 +4,54 @@ import asyncio
 import contextlib
 import socket
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 
 from dataservice import limits
-from dataservice.engine.core import Engine, Session
+from dataservice.engine.core import Engine, Session, error_frame
 from dataservice.engine.stream import Lease
-from dataservice_client import frames
 from dataservice_client.arena import NOTE, STRIDE, TICKET_BYTES
 from dataservice_client.errors import DataServiceError
 
 _UNACKNOWLEDGED = 2
+_SILENCE_SECONDS = 10
 
 
 def _inline(data: bytes) -> bytes:
     return NOTE.pack(0, len(data), 0) + data
 
 
+async def _request(reader: asyncio.StreamReader, count: Callable[[int], None]) -> bytes:
+    request = bytearray()
+    while not request.endswith(b"\n"):
+        if not (part := await asyncio.wait_for(reader.read(1 << 20), _SILENCE_SECONDS)):
+            raise EOFError
+        limits.check("the body size", len(request) + len(part), limits.JSON_BODY_BYTES)
+        count(len(part))
+        request += part
+    return bytes(request)
+
+
 async def serve(
-    engine: Engine, sock: socket.socket, admit: Callable[[bytes], bool], begin: Callable[[bytes], Session]
+    engine: Engine,
+    sock: socket.socket,
+    admit: Callable[[bytes], bool],
+    begin: Callable[[bytes], Session | Awaitable[Session]],
+    count: Callable[[int], None] = lambda _: None,
 ) -> None:
-    """Serve one connection, which sends a ticket and then a request, each on a line."""
-    reader, writer = await asyncio.open_unix_connection(sock=sock, limit=limits.JSON_BODY_BYTES)
+    """Serve one connection, which sends a ticket and then a request, each on a line. `count` may refuse its bytes."""
+    reader, writer = await asyncio.open_unix_connection(sock=sock)
     try:
         with contextlib.suppress(OSError, ValueError, EOFError):
-            async with asyncio.timeout(10):
-                if not admit((await reader.readexactly(TICKET_BYTES + 1))[:-1]):
-                    return
-                request = await reader.readline()
+            if not admit((await asyncio.wait_for(reader.readexactly(TICKET_BYTES + 1), _SILENCE_SECONDS))[:-1]):
+                return
             socket.send_fds(sock, [b"\0"], [engine.slots.read_only])
             try:
-                session = begin(request)
+                begun = begin(await _request(reader, count))
+                session = begun if isinstance(begun, Session) else await begun
             except DataServiceError as error:
-                writer.write(_inline(frames.notice("error", error.to_json())))
-                await reader.read()
+                writer.write(_inline(error_frame(error)))
+                while await asyncio.wait_for(reader.read(1 << 20), _SILENCE_SECONDS):
+                    pass  # The client reads only once it has sent everything.
                 return
             with session:
                 session.hang_up = writer.transport.abort

@@ -4,13 +4,15 @@ import itertools
 import mmap
 import os
 import sys
+import threading
 import time
 from dataclasses import dataclass
 
 from dataservice.engine.budget import free_pages, memory_file
 from dataservice_client.arena import SERIAL, STRIDE, Arena
 
-_SLOTS = 1 << 16
+_SLOTS = 1 << 16 if sys.platform == "linux" else 1024
+_SLOW_TO_FREE = 32 << 20
 _IDLE_SECONDS = 10
 
 
@@ -26,24 +28,25 @@ class Slot:
 class Slots:
     def __init__(self, budget: int) -> None:
         self.budget = budget
-        self.fd = memory_file("batches", _SLOTS * STRIDE if sys.platform == "linux" else 1024 * STRIDE)
+        self.fd = memory_file("batches", _SLOTS * STRIDE)
         self.arena = Arena(self.fd, writable=False)
         self.read_only = self.fd
         if sys.platform == "linux":  # What clients are given: they can neither write to it nor open it anew.
             self.read_only = os.open(f"/proc/self/fd/{self.fd}", os.O_RDONLY)
             os.fchmod(self.fd, 0o400)
-        self.leased = self.idle = 0
+        self.leased = self.idle = self._count = 0
         self._free: list[Slot] = []
         self._empty: list[int] = []
         self._numbers, self._serials = itertools.count(), itertools.count(1)
 
     def fits(self, size: int) -> bool:
         """A batch that is larger than the whole budget is still made, alone."""
-        return self.leased + size <= self.budget or not self.leased
+        return (self.leased + size <= self.budget and self._count < _SLOTS // 2) or not self._count
 
     def take(self, size: int) -> Slot:
         # The slot that was freed last is the likeliest to be in the CPU's cache.
-        slot = next((slot for slot in reversed(self._free) if size // 4 <= slot.size <= 2 * size + (1 << 20)), None)
+        most = min(2 * size + (1 << 20), max(self.budget - self.leased, size + size // 8))
+        slot = next((slot for slot in reversed(self._free) if size // 4 <= slot.size <= most), None)
         if slot:
             self._free.remove(slot)
             self.idle -= slot.size
@@ -51,9 +54,9 @@ class Slots:
             slot = Slot(self._empty.pop() if self._empty else next(self._numbers), 0)
         slot.size = max(slot.size, size)
         self.leased += slot.size
+        self._count += 1
         self._stamp(slot, next(self._serials))
-        while self._free and self.leased + self.idle > self.budget:
-            self._trim()
+        self._make_room()
         return slot
 
     def filled(self, slot: Slot, size: int, *, guessed: bool) -> None:
@@ -63,10 +66,12 @@ class Slots:
             self._free_pages(slot, size)
         self.leased += size - slot.size
         slot.size = size
+        self._make_room()
 
     def release(self, slot: Slot) -> None:
         self._stamp(slot, 0)
         self.leased -= slot.size
+        self._count -= 1
         self.idle += slot.size
         slot.freed_at = time.monotonic()
         self._free.append(slot)
@@ -80,13 +85,23 @@ class Slots:
         slot.serial = serial
         os.pwrite(self.fd, SERIAL.pack(serial), slot.number * STRIDE)
 
+    def _make_room(self) -> None:
+        while self._free and (self.leased + self.idle > self.budget or len(self._free) > _SLOTS // 4):
+            self._trim()
+
     def _trim(self) -> None:
         slot = self._free.pop(0)
         self.idle -= slot.size
+        if slot.size > _SLOW_TO_FREE:
+            threading.Thread(target=self._discard, args=(slot,), daemon=True).start()
+        else:
+            self._discard(slot)
+
+    def _discard(self, slot: Slot) -> None:
         self._free_pages(slot, 0)
         self._empty.append(slot.number)
 
     def _free_pages(self, slot: Slot, keep: int) -> None:
         keep = -(-keep // mmap.PAGESIZE) * mmap.PAGESIZE
-        with mmap.mmap(self.fd, slot.size + mmap.PAGESIZE, offset=slot.number * STRIDE + keep) as pages:
-            free_pages(pages, 0, len(pages))
+        # To the slot's very end: a worker that failed or died may have written more than it was ever counted for.
+        free_pages(self.fd, slot.number * STRIDE + keep, STRIDE - keep)

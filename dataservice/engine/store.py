@@ -17,7 +17,9 @@ FORMAT_VERSION = 1
 
 def write_durably(path: Path, data: bytes) -> None:
     """After a crash, the file is the old one or the new one, and after returning it is the new one."""
-    path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
+    for folder in reversed([folder for folder in path.parents if not folder.exists()]):
+        folder.mkdir(exist_ok=True, mode=0o700)
+        _sync(folder.parent)
     with tempfile.NamedTemporaryFile(dir=path.parent, prefix=".", delete=False) as file:
         try:
             file.write(data)

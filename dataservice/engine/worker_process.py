@@ -1,8 +1,10 @@
 """The inside of a worker process: takes calls from a socket, one at a time, and answers them."""
 
 import contextlib
-import ctypes
+import errno
 import functools
+import itertools
+import os
 import pickle
 import select
 import socket
@@ -15,12 +17,13 @@ from collections.abc import Callable
 from typing import Any
 
 from dataservice.config.context import progress
+from dataservice.engine.budget import tune_malloc
+from dataservice.engine.recipe import Made
 from dataservice.engine.rows import Watch
 from dataservice.engine.worker import Worker
 from dataservice_client.errors import DataServiceError, LimitExceeded, WorkerError
 
 LENGTH = struct.Struct("<Q")
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
 def message(*parts: Any) -> bytes:
@@ -36,18 +39,21 @@ def _reply(call: Callable[[], Any]) -> bytes:
     except MemoryError:
         return message("error", LimitExceeded("a worker ran out of memory on this request").to_json())
     except Exception as error:
+        if isinstance(error, OSError) and error.errno == errno.ENOMEM:
+            return message("error", LimitExceeded("a worker ran out of address space on this request").to_json())
         failure = WorkerError(f"a worker failed: {type(error).__name__}: {error}", traceback=traceback.format_exc())
         return message("error", failure.to_json())
 
 
 def _send_progress(sock: socket.socket) -> None:
-    sent = 0.0
+    sent, reports = 0.0, itertools.count()
 
     def listener(what: str, done: int, total: int | None) -> None:
         nonlocal sent
         if time.monotonic() - sent > 0.2:
             sent = time.monotonic()
-            sock.sendall(message("progress", {"what": what, "done": done, "total": total}))
+            # The number lets a client tell work that goes on from work that hangs.
+            sock.sendall(message("progress", {"what": what, "done": done, "total": total, "report": next(reports)}))
 
     progress.listener = listener
 
@@ -62,6 +68,9 @@ class WorkerProcess(Worker):
         _tune()
         _send_progress(sock)
         Watch.cell = cell
+        if self._cache.on_disk:
+            with contextlib.suppress(OSError):  # Its predecessor may have died of a file that was cut short.
+                self._cache.repair()
         self._sock = sock
         self._poll = select.poll()
         self._poll.register(sock, select.POLLIN)
@@ -75,7 +84,17 @@ class WorkerProcess(Worker):
     def _call(self, method: str, key: str, lesson: tuple[bytes, list[str]] | None, args: Any, keywords: Any) -> Any:
         if lesson:
             self.learn(key, pickle.loads(lesson[0]), lesson[1])
-        return getattr(self, method)(key, *args, **keywords)
+        # Memory may have run out through what this process has gathered, so a fresh one has a try first.
+        first_try = method == "make" and not keywords
+        try:
+            result = getattr(self, method)(key, *args, **keywords)
+        except (MemoryError, OSError) as error:
+            if first_try and getattr(error, "errno", errno.ENOMEM) == errno.ENOMEM:
+                os._exit(errno.ENOMEM)
+            raise
+        if first_try and isinstance(result, Made) and result.error and "MemoryError" in result.error["detail"]:
+            os._exit(errno.ENOMEM)
+        return result
 
     def _exactly(self, size: int) -> bytearray:
         data = bytearray(size)
@@ -108,9 +127,6 @@ def _tune() -> None:
     cv2.setNumThreads(0)
     if torch := sys.modules.get("torch"):
         torch.set_num_threads(1)
-    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
-        # Keep freed memory for the next sample. By default every large array gets new pages, at five times the cost.
-        mallopt(_M_MMAP_MAX, 0)
-        mallopt(_M_TRIM_THRESHOLD, 512 << 20)
+    tune_malloc(map_from=None, keep=512 << 20)
     with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "w") as score:
         score.write("500")  # If memory runs out, lose a worker, which is replaced, rather than the server.

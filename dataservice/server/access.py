@@ -1,5 +1,6 @@
 """Who may ask what: tokens, the defence of a tokenless server against web pages, and the size of bodies."""
 
+import asyncio
 import hmac
 import json
 import secrets
@@ -12,16 +13,15 @@ from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from dataservice import limits
+from dataservice.config.redaction import scrubbed
 from dataservice.engine.store import write_durably
 from dataservice.server.settings import Settings, is_loopback
-from dataservice_client.errors import AccessDenied, ConfigError, DataServiceError, Unauthorized
+from dataservice_client.errors import AccessDenied, ConfigError, DataServiceError, ProtocolError, Unauthorized
 
 _PROBES = ("/healthz", "/readyz")
-_PAGES = (
-    "/",
-    "/docs",
-    "/openapi.json",
-)  # They hold no data, and a browser must load them before it can ask for a token.
+# They hold no data, and a browser must load them before it can ask for a token.
+_PAGES = ("/", "/docs", "/openapi.json")
+_BODY_SECONDS = 60
 
 
 @dataclass(frozen=True)
@@ -40,11 +40,14 @@ class Tokens:
         if admin or (is_loopback(settings.host) and not read):
             return cls(admin, read)
         path = settings.state_dir / "token"
-        settings.state_dir.mkdir(parents=True, exist_ok=True, mode=0o700)
-        with FileLock(path.with_suffix(".lock")):
-            if kept := path.exists() and path.read_text().strip():
-                return cls(kept, read)
-            write_durably(path, f"{(admin := secrets.token_hex(24))}\n".encode())
+        try:
+            settings.state_dir.mkdir(parents=True, exist_ok=True, mode=0o700)
+            with FileLock(path.with_suffix(".lock")):
+                if kept := path.exists() and path.read_text().strip():
+                    return cls(kept, read)
+                write_durably(path, f"{(admin := secrets.token_hex(24))}\n".encode())
+        except (OSError, UnicodeError) as error:
+            raise ConfigError(f"cannot keep a token in {path}: {error}; set --token or --state-dir") from error
         return cls(admin, read, generated=True)
 
     @property
@@ -73,7 +76,7 @@ def error_response(error: DataServiceError) -> JSONResponse:
     headers = {"Retry-After": "1"} if error.status == 503 else {}
     if error.status == 401:
         headers["WWW-Authenticate"] = "Bearer"
-    return _AsciiJson(error.to_json(), error.status, headers)
+    return _AsciiJson(scrubbed(error.to_json()), error.status, headers)
 
 
 class _AsciiJson(JSONResponse):
@@ -111,7 +114,7 @@ class Guard:
             return
         headers, path, method = Headers(scope=scope), scope["path"], scope.get("method", "GET")
         binary = path == "/slice_scatter" and "json" not in headers.get("content-type", "json")
-        limit, received = limits.BINARY_BODY_BYTES if binary else limits.JSON_BODY_BYTES, 0
+        limit = limits.BINARY_BODY_BYTES if binary else limits.JSON_BODY_BYTES
         page = method in ("GET", "HEAD") and (path in _PAGES or path.startswith("/static/"))
         try:
             if not self._tokens.admin and path not in _PROBES:
@@ -124,11 +127,20 @@ class Guard:
             await error_response(error)(scope, receive, send)
             return
 
+        received, due = 0, scope["type"] == "http"
+
         async def counted() -> Message:
-            nonlocal received
-            message = await receive()
-            received += len(message.get("body", b""))
+            nonlocal received, due
+            try:
+                async with asyncio.timeout(_BODY_SECONDS if due else None):
+                    message = await receive()
+            except TimeoutError:
+                raise ProtocolError(f"the body stopped coming for {_BODY_SECONDS} s") from None
+            size, due = len(message.get("body", b"")), message.get("more_body", False)
+            received += size
             limits.check("the body size", received, limit)
+            count(size)
             return message
 
-        await self._app(scope, counted, send)
+        with scope["app"].state.service.intake.claim() as count:
+            await self._app(scope, counted, send)

@@ -1,9 +1,12 @@
 """Routes that list, register and remove datasets and loaders."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 from fastapi import APIRouter, Body, Path, Response
 
+from dataservice.config.builtin import BUILTIN
+from dataservice.config.redaction import HIDDEN, scrubbed
+from dataservice.config.registry import builtin_name
 from dataservice.config.specs import Component, LoaderSpec, Name
 from dataservice.engine.catalog import DatasetEntry, LoaderEntry
 from dataservice.engine.recipe import StreamRequest
@@ -22,17 +25,34 @@ def _dataset(name: str, entry: DatasetEntry) -> DatasetInfo:
     return DatasetInfo(
         name=name,
         type=entry.component.type,
-        spec=None if entry.configured else entry.component,
+        spec=None if entry.configured else scrubbed(entry.component.model_dump()),
         status="ready" if entry.current else "failed" if entry.error and not entry.progress else "opening",
         version=entry.current.version if entry.current else None,
         progress=Progress(**entry.progress) if entry.progress else None,
-        error=entry.error.message if entry.error else None,
+        error=scrubbed(entry.error.message) if entry.error else None,
         **{field: getattr(entry.current, field, None) for field in fields},
     )
 
 
+def _without_users_arguments(value: Any) -> Any:
+    """The operator's own code may take a secret under any name."""
+    if isinstance(value, list) and value and not isinstance(value[0], int | float):
+        return [_without_users_arguments(item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    name = value.get("_target_", value.get("type"))
+    if isinstance(name, str) and not any(builtin_name(kind, name) for kind in BUILTIN):
+        args = value.get("args") if "type" in value else value.keys() - {"_target_"}
+        return {"type": name, "args": [HIDDEN] if isinstance(args, list) else dict.fromkeys(sorted(args or ()), HIDDEN)}
+    return {key: _without_users_arguments(item) for key, item in value.items()}
+
+
 def _loader(name: str, entry: LoaderEntry) -> LoaderInfo:
-    return LoaderInfo(name=name, configured=entry.configured, **dict(entry.spec))
+    spec = entry.spec.model_dump()
+    shown = scrubbed(_without_users_arguments(spec) if entry.configured else spec)
+    return LoaderInfo(
+        name=name, configured=entry.configured, **{**shown, "dataset": entry.spec.dataset, "pool": entry.spec.pool}
+    )
 
 
 @router.get("/datasets", tags=["datasets"])

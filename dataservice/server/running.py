@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import functools
 import gc
 import resource
 import signal
@@ -12,38 +11,18 @@ from typing import Any
 
 import uvicorn
 import uvloop
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
-from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIOProtocol
 
 from dataservice import limits
+from dataservice.engine.budget import tune_malloc
 from dataservice.engine.loading import library_build
 from dataservice.server.app import create_app
+from dataservice.server.connections import Http, websocket_protocol
 from dataservice.server.reloading import reload_on_edits
 from dataservice.server.service import Service
-from dataservice.server.stream_routes import HANG_UP
 from dataservice.transforms.fused import warm
 from dataservice_client.errors import ConfigError
 
 _DRAIN_SECONDS = 3
-
-
-def _hang_up(transport: asyncio.Transport, *, flush: bool = False) -> None:
-    # ASGI cannot end a reply to a client that has stopped reading: closing would wait for it for ever.
-    if flush:
-        transport.close()
-    asyncio.get_running_loop().call_later(2 if flush else 0, transport.abort)
-
-
-class _Http(HttpToolsProtocol):
-    def on_message_begin(self) -> None:
-        super().on_message_begin()
-        self.scope[HANG_UP] = functools.partial(_hang_up, self.transport)  # type: ignore[literal-required]
-
-
-class _Websocket(WebSocketsSansIOProtocol):
-    async def run_asgi(self) -> None:
-        self.scope[HANG_UP] = functools.partial(_hang_up, self.transport)  # type: ignore[literal-required]
-        await super().run_asgi()
 
 
 class _Server(uvicorn.Server):
@@ -57,6 +36,11 @@ def _bind(host: str, port: int) -> socket.socket:
         family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         sock = socket.socket(family, kind, protocol)
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        # Connections inherit these, so that a host that vanishes without a word does not keep its place for ever.
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        for option, value in (("TCP_KEEPIDLE", 60), ("TCP_KEEPINTVL", 10), ("TCP_KEEPCNT", 6)):
+            if hasattr(socket, option):
+                sock.setsockopt(socket.IPPROTO_TCP, getattr(socket, option), value)
         sock.bind(address)
     except OSError as error:
         raise ConfigError(f"cannot listen on {host} port {port}: {error.strerror}; see --host and --port") from error
@@ -71,8 +55,8 @@ def run(service: Service, on_ready: Callable[[], None]) -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (most if 0 < most < 1 << 16 else 1 << 16, most))
     config = uvicorn.Config(
         create_app(service),
-        http=_Http,
-        ws=_Websocket,
+        http=Http,
+        ws=websocket_protocol(service.intake),
         ws_max_size=limits.JSON_BODY_BYTES,
         # Compression would cut the rate to a thirtieth, and pings time out behind bulk data or a paused trainer.
         ws_per_message_deflate=False,
@@ -93,6 +77,7 @@ def run(service: Service, on_ready: Callable[[], None]) -> None:
         service.port = sock.getsockname()[1]
         warm()  # Before the workers are forked, so that they share one copy of the kernels and start at once.
         library_build()
+        tune_malloc(map_from=4 << 20, keep=32 << 20)
         gc.freeze()
         uvloop.run(_serve(service, _Server(config), sock, on_ready))
 

@@ -29,7 +29,7 @@ class Preview(Spec):
     batch_sampler: Component | None = None
     dataset: Name | None = None
     length: int | None = Field(default=None, ge=0, lt=1 << 62)
-    labels: list[Annotated[int, Field(ge=-(1 << 63), lt=1 << 63)]] | None = None
+    labels: list[Annotated[int, Field(ge=-(1 << 63), lt=1 << 63)]] | None = Field(default=None, max_length=1 << 18)
     batch_size: int = Field(default=1, ge=1, le=limits.BATCH_SIZE)
     shuffle: bool = False
     seed: int = 0

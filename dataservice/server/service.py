@@ -12,7 +12,8 @@ from typing import Annotated
 from fastapi import Depends
 from starlette.requests import HTTPConnection
 
-from dataservice.config import files
+from dataservice import limits
+from dataservice.config import files, redaction
 from dataservice.config.code import Code
 from dataservice.config.context import Context, is_url
 from dataservice.config.specs import Config, PoolSpec
@@ -23,6 +24,7 @@ from dataservice.engine.core import Engine, Session
 from dataservice.engine.recipe import Outline, StreamRequest
 from dataservice.hashing import digest
 from dataservice.server.access import Tokens
+from dataservice.server.bodies import Intake
 from dataservice.server.settings import Settings
 from dataservice.server.tickets import Tickets
 from dataservice_client.errors import ConfigError, DataServiceError
@@ -43,7 +45,10 @@ def operator_context(settings: Settings, loaded: files.Loaded) -> Context:
     for root in settings.data_roots:
         if not is_url(root) and not os.path.exists(root):
             raise ConfigError(f"--data-root {root} does not exist")
-    private = (settings.cache_dir, settings.tls_key)
+        for flag, folder in (("--state-dir", settings.state_dir), ("--cache-dir", settings.cache_dir)):
+            if folder and not is_url(root) and Path(root).resolve().is_relative_to(folder.resolve()):
+                raise ConfigError(f"--data-root {root} lies in {flag} {folder}, which no request may read; move one")
+    private = (settings.cache_dir, settings.tls_cert, settings.tls_key, *loaded.files)
     return Context(
         state_dir=settings.state_dir.absolute(),
         base=loaded.base,
@@ -64,10 +69,12 @@ class Service:
         if self.budget.slots <= 0:
             raise ConfigError("--cache-size must be less than --memory, which covers both the cache and the batches")
         self.tokens = Tokens.of(settings)
+        redaction.learn({**os.environ, "credentials": [self.tokens.admin, self.tokens.read]})
+        self.intake = Intake(max(self.budget.slots // 4, 2 * limits.JSON_BODY_BYTES))
         self.engine = Engine(open_cache(settings, self.budget), self.budget.slots, settings.max_streams)
         self.catalog = Catalog(self.loaded.config, context, max(2, usable_cpus()))
         self.catalog.restore()
-        self.tickets = Tickets(self.engine, self.session)
+        self.tickets = Tickets(self.engine, self.intake, self.session)
         self.ready = False
         self.port = settings.port
         self.instance = secrets.token_hex(8)

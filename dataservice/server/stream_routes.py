@@ -10,21 +10,19 @@ from typing import Any
 from fastapi import APIRouter, Response, WebSocket, WebSocketDisconnect
 from starlette.types import Receive, Scope, Send
 
-from dataservice.config.specs import parse
-from dataservice.engine.core import Engine, Session
+from dataservice.engine.core import Engine, Session, error_frame
 from dataservice.engine.recipe import StreamRequest
 from dataservice.engine.stream import Lease
 from dataservice.server.access import error_response
-from dataservice.server.bodies import JsonRoute, parse_json
+from dataservice.server.bodies import JsonRoute
+from dataservice.server.connections import LINK
 from dataservice.server.replies import BINARY, Ticket
-from dataservice.server.service import Served
-from dataservice_client import frames, wire
+from dataservice.server.service import Served, Service
+from dataservice_client import wire
 from dataservice_client.errors import DataServiceError
 
 router = APIRouter(route_class=JsonRoute, tags=["streams"])
 
-HANG_UP = "dataservice.hang_up"
-"""The key in a request's scope of a function that cuts its connection."""
 _PIECE = 1 << 20
 _ENDLESS = str((1 << 53) - 1).encode()
 
@@ -46,13 +44,16 @@ async def _until_disconnect(work: Coroutine[Any, Any, None], receive: Receive) -
         listening.cancel()
 
 
+async def _send_pieces(data: memoryview, send: Callable[[bytes], Awaitable[None]]) -> None:
+    for start in range(0, len(data), _PIECE):
+        await send(bytes(data[start : start + _PIECE]))
+        await asyncio.sleep(0)
+
+
 async def _send_copies(engine: Engine, session: Session, send: Callable[[bytes], Awaitable[None]]) -> None:
     async with contextlib.aclosing(session.chunks()) as chunks:
         async for chunk in chunks:
-            data = engine.view(chunk).data if isinstance(chunk, Lease) else memoryview(chunk)
-            for start in range(0, len(data), _PIECE):
-                await send(bytes(data[start : start + _PIECE]))
-                await asyncio.sleep(0)
+            await _send_pieces(engine.view(chunk).data if isinstance(chunk, Lease) else memoryview(chunk), send)
             if isinstance(chunk, Lease):
                 session.release(chunk)
 
@@ -66,7 +67,7 @@ class _StreamResponse(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         with self._session as session:
-            session.hang_up = scope[HANG_UP]
+            session.hang_up, session.backlog = scope[LINK].hang_up, scope[LINK].backlog
             await _until_disconnect(self._respond(scope, receive, send), receive)
 
     async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -94,7 +95,7 @@ class _StreamResponse(Response):
             async for chunk in chunks:
                 await write(self._lend(chunk) if isinstance(chunk, Lease) else chunk)
                 await asyncio.sleep(0)
-        scope[HANG_UP](flush=True)
+        scope[LINK].hang_up(flush=True)
         await asyncio.Future()  # Until uvicorn reports the disconnect.
 
     def _lend(self, lease: Lease) -> memoryview:
@@ -105,6 +106,30 @@ class _StreamResponse(Response):
         release = functools.partial(asyncio.get_running_loop().call_soon_threadsafe, stream.release, lease)
         weakref.finalize(view, _unless_closed, release).atexit = False
         return view.data
+
+
+class StepResponse(_StreamResponse):
+    """One step's frame, sent from its slot, so that it counts against the budget until the client has it."""
+
+    def __init__(self, service: Service, request: StreamRequest, step: int) -> None:
+        super().__init__(service.engine, service.session(request, "batch"))
+        self._session.step = step
+
+    async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            await self._session.opened()
+            assert self._session.stream
+            async with contextlib.aclosing(self._session.stream.chunks()) as chunks:  # type: ignore[type-var]
+                while not isinstance(lease := await anext(chunks), Lease):
+                    pass
+        except DataServiceError as error:
+            await error_response(error)(scope, receive, send)
+            return
+        data = self._engine.view(lease).data
+        headers = [(b"content-type", wire.MEDIA_TYPE.encode()), (b"content-length", b"%d" % len(data))]
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        await _send_pieces(data, lambda piece: send({"type": "http.response.body", "body": piece, "more_body": True}))
+        await send({"type": "http.response.body", "body": b""})
 
 
 def _unless_closed(release: Callable[[], object]) -> None:
@@ -123,14 +148,16 @@ async def stream_over_websocket(socket: WebSocket, service: Served) -> None:
     await socket.accept()
     # After its own time-out, uvicorn raises RuntimeError for a socket that has gone.
     with contextlib.suppress(WebSocketDisconnect, RuntimeError, TimeoutError):
-        message = await asyncio.wait_for(socket.receive(), 10)
+        message = await asyncio.wait_for(socket.receive(), 60)
         try:
-            request = parse(StreamRequest, parse_json(message.get("bytes") or (message.get("text") or "").encode()))
+            request = await service.intake.parse(
+                StreamRequest, message.get("bytes") or (message.get("text") or "").encode()
+            )
         except DataServiceError as error:
-            await socket.send_bytes(frames.notice("error", error.to_json()))
+            await socket.send_bytes(error_frame(error))
         else:
             with service.session(request, "websocket") as session:
-                session.hang_up = socket.scope[HANG_UP]
+                session.hang_up, session.backlog = socket.scope[LINK].hang_up, socket.scope[LINK].backlog
                 await _until_disconnect(_send_copies(service.engine, session, socket.send_bytes), socket.receive)
         await socket.close()
 

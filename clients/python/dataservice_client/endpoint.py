@@ -59,7 +59,10 @@ class Endpoint:
         return {"Authorization": f"Bearer {self.token}"} if self.token else {}
 
     def tls(self) -> ssl.SSLContext:
-        return ssl.create_default_context(cafile=self.ca_file)
+        try:
+            return ssl.create_default_context(cafile=self.ca_file)
+        except OSError as error:
+            raise ConfigError(f"cannot read certificates from ca_file={self.ca_file!r}: {error}") from error
 
     def connect(self, timeout: float) -> socket.socket:
         sock = socket.create_connection((self.address or self.host, self.port), timeout)

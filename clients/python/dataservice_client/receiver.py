@@ -2,20 +2,22 @@
 
 import os
 import random
+import ssl
 import threading
 import time
 from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
-from .errors import DataServiceError, DatasetChanged, ProtocolError, Timeout, Unavailable, from_json
+from .errors import ConfigError, DataServiceError, DatasetChanged, ProtocolError, Timeout, Unavailable, from_json
 from .frames import Frame
 from .frameworks import Delivery
 from .stats import Stats
 from .transports.base import Connection, Dial
 
 _PREFETCH_BYTES = 16 << 20
-_REPORT_SECONDS = 2.0
+_REPORT_SECONDS, _NAP = 2.0, 0.25
+_NOT_TLS = ("WRONG_VERSION_NUMBER", "RECORD_LAYER_FAILURE")
 _jitter = random.SystemRandom()  # The trainer's global generator is not ours to draw from.
 
 
@@ -30,7 +32,9 @@ class Stream:
         self._pid = os.getpid()
         self._reported = time.monotonic()
         self.failure: Exception | None = None
-        self.progress_at = 0.0
+        self._met = request.get("fingerprint") is not None
+        """Whether this loader has ever been answered, so that an outage is not taken for a wrong address."""
+        self._progress: Any = None
         self._frames = self._read()
 
     @property
@@ -64,7 +68,10 @@ class Stream:
                 finally:
                     connection.close()
             except (OSError, Unavailable) as error:
+                if isinstance(error, ssl.SSLError) and error.reason in _NOT_TLS and not self._met:
+                    raise ConfigError(f"{self._dial} does not speak TLS; use http:// or ws://") from error
                 self.failure = error
+                self._met |= isinstance(error, Unavailable) and "retry_after" in error.details
                 asked = error.details.get("retry_after", 0) if isinstance(error, Unavailable) else 0
                 self._closed.wait(max(delay, min(asked, 30)) * _jitter.uniform(0.5, 1.5))
                 delay = min(2 * delay, 1.0)
@@ -74,7 +81,7 @@ class Stream:
         request = self._request
         while not self._closed.is_set():
             frame = connection.read_frame(self._delivery.buffers)
-            info = frame.info
+            info, self._met = frame.info, True
             if frame.kind == "error":
                 raise from_json(info)
             if frame.kind == "beat":
@@ -84,7 +91,7 @@ class Stream:
                 self._stats.transport = connection.transport
                 if self._facts:
                     self._stats.reconnects += 1
-                    if info["spec"] != self._facts["spec"]:
+                    if any(info[name] != self._facts[name] for name in ("spec", "order")):
                         raise DatasetChanged(f"the loader {request['loader']!r} was redefined while it was being read")
                     continue
                 self._facts = info
@@ -104,12 +111,11 @@ class Stream:
 
     def _beat(self, connection: Connection, info: dict[str, Any]) -> None:
         now, stats = time.monotonic(), self._stats
-        if info.get("progress"):
-            self.progress_at = now
+        self.failure, self._progress = None, info.get("progress")
         stats.add_server(info.get("counts", {}))
         if "stream" in info and now - self._reported > _REPORT_SECONDS:
             self._reported = now
-            connection.report(info["stream"], stats.split)
+            connection.report(info["stream"], stats.report())
 
 
 class Receiver(Stream):
@@ -142,18 +148,25 @@ class Receiver(Stream):
                 self._changed.notify_all()
 
     def wait(self, timeout: float, patience: float) -> None:
-        """`patience` replaces `timeout` until the server has been heard from. Time spent indexing is not counted."""
-        began = time.monotonic()
+        """`patience` replaces `timeout` until the server has been heard from.
+
+        Time does not count while the server's indexing advances, or while this process is suspended.
+        """
         if not self._ready and self._pid == os.getpid():
+            waited, progress = 0.0, self._progress
             with self._changed:
                 while not self._ready and self.usable:
-                    limit = patience if self.failure and not self._facts else timeout
-                    left = max(began, self.progress_at) + limit - time.monotonic()
-                    if left <= 0:
-                        cause = f": {self.failure}" if self.failure else ", although the server is up"
-                        kind = Unavailable if self.failure else Timeout
-                        raise kind(f"no batch from {self._dial} within {limit:g} s{cause}") from self.failure
-                    self._changed.wait(min(left, 0.25))
+                    failure, before, progress = self.failure, progress, self._progress
+                    waited = 0.0 if progress and progress != before else waited
+                    limit = patience if failure and not self._met else timeout
+                    if waited >= limit:
+                        state = f"still at {progress['what']!r}" if progress else "up"
+                        cause = f": {failure}" if failure else f", although the server is {state}; see `timeout`"
+                        kind = Unavailable if failure else Timeout
+                        raise kind(f"no batch from {self._dial} within {limit:g} s{cause}") from failure
+                    began = time.monotonic()
+                    self._changed.wait(min(limit - waited, _NAP))
+                    waited += min(time.monotonic() - began, 2 * _NAP)
         if not self.usable:
             raise DataServiceError("this iteration was closed, or began before a fork; call iter(loader) again")
 
