@@ -43,22 +43,21 @@ def cpu_seconds(server: psutil.Process) -> list[float]:
 
 
 def imread_milliseconds(images: list[Path]) -> float:
-    began = time.process_time()
+    began = time.thread_time()
     for image in itertools.islice(itertools.cycle(images), 60):
         cv2.imread(str(image))
-    return (time.process_time() - began) / 60 * 1000
+    return (time.thread_time() - began) / 60 * 1000
 
 
 def measure(server: Any, images: list[Path], batch_size: int, transport: str) -> list[float]:
     process, rounds = psutil.Process(server.process.pid), []
     with server.client("icdar", batch_size=batch_size, shuffle=True, transport=transport) as loader:
         for _ in range(ROUNDS + 1):
-            # Whatever is prefetched while imread runs is paid for in the same round.
             before = cpu_seconds(process)
             count = sum(len(batch["img"]) for batch in loader)
-            client = time.process_time() - before[2]
-            bare, after = imread_milliseconds(images), cpu_seconds(process)
-            parts = [seconds / count * 1000 for seconds in (after[0] - before[0], after[1] - before[1], client)]
+            time.sleep(0.5)  # The prefetch for the next epoch is paid for here, and is over before imread runs.
+            parts = [(after - began) / count * 1000 for after, began in zip(cpu_seconds(process), before, strict=True)]
+            bare = imread_milliseconds(images)
             rounds.append([*parts, sum(parts), bare, sum(parts) / bare])
     return [statistics.median(column) for column in zip(*rounds[1:], strict=True)]
 

@@ -79,7 +79,7 @@ def build_train_valid_test_loader(
     """Split each dataset by `splits`, join like parts, and return the training, validation and test loaders.
 
     `sampler` and `weights` shape training only. `options` are those of the other two builders, `test_sampler`, and
-    `split_seed` and `stratify`, which decide the split.
+    `split_seed`, `stratify` and `split_shuffle` (false for LiBai's consecutive ranges), which decide the split.
     """
     given = {"batch_size": batch_size, "sampler": sampler, "collate_fn": collate_fn, "weights": weights}
     train, valid, test = _build("build_train_valid_test_loader", options, dataset=dataset, splits=splits, **given)

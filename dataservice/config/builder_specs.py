@@ -82,6 +82,8 @@ def _joined(datasets: list[Any], weights: Any = None, num_samples: int | None = 
         return {"type": "Concat", "args": {"datasets": datasets}}
     # A user's class gets its arguments built only from this form of a spec.
     children = [parse(Component, as_spec(dataset)) for dataset in datasets]
+    if any(isinstance(child.args, list) for child in children):
+        raise ConfigError("the datasets of a `dataset_mixer` need their arguments by name")
     return {"type": as_spec(mixer), "args": [{"_target_": child.type, **dict(child.args)} for child in children]}
 
 
@@ -203,6 +205,7 @@ def _three_way(
     mixup_func: Any = None,
     endless: bool = True,
     split_seed: int = 0,
+    split_shuffle: bool = True,
     stratify: Any = False,
     **options: Any,
 ) -> list[Arguments]:
@@ -210,11 +213,12 @@ def _three_way(
     ratios = _ratios(splits, len(datasets))
     if weights is not None and len(weights) == 1 == len(datasets):
         weights = None  # LiBai asks for a weight even when there is nothing to mix.
+    how = {"seed": split_seed, "stratify": stratify, "shuffle": split_shuffle}
     parts = [
         [
             {
                 "type": "Split",
-                "args": {"dataset": one, "ratios": own, "part": part, "seed": split_seed, "stratify": stratify},
+                "args": {"dataset": one, "ratios": own, "part": part, **how},
             }
             for one, own in zip(datasets, ratios, strict=True)
         ]
@@ -226,7 +230,7 @@ def _three_way(
         batch_size if train_batch_size is None else train_batch_size,
         sampler=sampler if train_sampler is None else train_sampler,
         weights=weights,
-        num_samples=(train_val_test_num_samples or [None])[0] if weights is not None else None,
+        num_samples=next(iter(train_val_test_num_samples or ()), None) if weights is not None else None,
         dataset_mixer=dataset_mixer,
         consumed_samples=consumed_samples,
         mixup_func=mixup_func,

@@ -54,7 +54,7 @@ def check_component(document: Document, keys: Keys, kind: Kind, value: Any, name
         for number, item in enumerate(value):
             check_component(document, (*keys, number), kind, item, names)
         return
-    if value is None or (kind == "dataset" and isinstance(value, str) and keys[-2] != "datasets"):
+    if value is None or (kind == "dataset" and isinstance(value, str) and len(keys) > 2):
         return
     try:
         component = Component.model_validate(value)

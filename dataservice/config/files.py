@@ -98,7 +98,7 @@ def _own_form(document: Document, code: Code) -> dict[str, Any]:
             from dataservice.config.python_files import name_of
 
             return as_spec(value, lambda target: name_of(target, code))
-        return value
+        return as_spec(value) if name == "dataloader" else value
 
     if not _is_foreign(document):
         used = {*SECTIONS, "project_root", *document.aliased, *references.referenced(document)}

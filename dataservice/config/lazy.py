@@ -13,7 +13,7 @@ from omegaconf.errors import OmegaConfBaseException
 from dataservice.config import registry
 from dataservice.config.builder_specs import builder_name
 from dataservice.config.builtin import BUILTIN
-from dataservice.config.context import Bound, Context
+from dataservice.config.context import Bound, Context, default_state_dir
 from dataservice.config.naming import as_spec, builtin, target_key
 from dataservice.config.specs import Component, parse
 from dataservice_client.errors import ConfigError, DataServiceError
@@ -64,8 +64,7 @@ class LazyCall:
 
 def instantiate(config: Any, *, base: str | os.PathLike[str] = ".") -> Any:
     """Make every lazy call in `config`, innermost first. The relative paths of built-in types start at `base`."""
-    state_dir = os.environ.get("DATASERVICE_STATE_DIR") or Path.home() / ".cache" / "dataservice"
-    return _made(plain(config), Context(Path(state_dir), Path(base).absolute()))
+    return _made(plain(config), Context(default_state_dir(), Path(base).absolute()))
 
 
 def _made(value: Any, context: Context) -> Any:

@@ -96,6 +96,10 @@ def parse(text: str | bytes, document: Document) -> Any:
         line = f":{error.problem_mark.line + 1}" if error.problem_mark else ""
         begun = f" on line {error.context_mark.line + 1}" if error.context_mark else ""
         context = f" ({error.context}{begun})" if error.context else ""
+        if (
+            (mark := error.problem_mark) and mark.buffer and mark.pointer is not None
+        ):  # Quoted, so that a tab or a no-break space shows.
+            context += " in " + repr(mark.buffer[mark.pointer - mark.column :].rstrip("\0").partition("\n")[0][:80])
         raise ConfigError(f"{document.title}{line}: {error.problem}{context}") from None
     except yaml.reader.ReaderError as error:
         raise ConfigError(f"{document.title}: {error.reason} at position {error.position}; save it as UTF-8") from None
@@ -127,9 +131,11 @@ def read_one(path: Path) -> Document:
     except OSError as error:
         raise ConfigError(f"{path}: {error.strerror}") from None
     tree = _parse_json(data, document.title) if path.suffix.lower() == ".json" else parse(data, document)
-    if not isinstance(tree, dict | None):
+    if tree is None:
+        raise ConfigError(f"{path} is empty; write {{}} for a config with nothing in it")
+    if not isinstance(tree, dict):
         raise ConfigError(f"{path}:1: a config is a mapping with `datasets` and `loaders`, not {type(tree).__name__}")
-    document.tree = tree or {}
+    document.tree = tree
     return document
 
 

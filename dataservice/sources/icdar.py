@@ -21,7 +21,7 @@ _READING = 1  # Raise it when a file would be read differently.
 class ICDAR2015Dataset(TextImages):
     """Images with ICDAR's boxes. Gives `img`, `img_path`, `img_name`, `shape`, `text_polys`, `texts`, `ignore_tags`.
 
-    `data_path` is a list file, or several, of `image<TAB>ground truth`, both relative to `root`. A ground-truth file
+    `data_path` is a list file, a glob or several, of `image<TAB>ground truth`, both relative to `root`. A ground-truth file
     has one `x1,y1,...,x4,y4,text` a line. A box is ignored if its text is one of `ignore_tags` (default `*` and `###`)
     or it has no area. Every loader of this dataset runs `pre_processes`, drops the fields `filter_keys`, and then runs
     `transforms`. `img_mode` is RGB, BGR (or DBNet's BRG) or GRAY.
@@ -54,7 +54,7 @@ class ICDAR2015Dataset(TextImages):
         def build(writer: IndexWriter) -> None:
             records = []
             for file in truths.files():
-                boxes = [_box(file, number, line) for number, line in read_lines(storage, file)]
+                boxes = [_box(file, number, line) for number, line in read_lines(storage, file) if line.strip(",; \t")]
                 records.append(json.dumps([[box[0] for box in boxes], [box[1] for box in boxes]]).encode())
                 progress("reading ground truth", len(records), len(truths))
             images.save(writer)
@@ -90,7 +90,7 @@ def _box(file: File, number: int, line: str) -> tuple[list[list[float]], str]:
         cause = f"expected x1,y1,x2,y2,x3,y3,x4,y4,text with numbers within ±{FARTHEST}, not {line[:80]!r}"
         raise line_error(file.path, number, cause)
     text = fields[8].strip() if len(fields) > 8 else ""
-    if text.endswith((",###", '"###"')):
+    if text != "###" and "###" in re.split(r'[,;"\t]', text):
         # Read as text, this would train on a region that is marked as illegible.
         cause = f"the text is {text[:80]!r}; write ### alone after the eight numbers, with no quotes or other column"
         raise line_error(file.path, number, cause)

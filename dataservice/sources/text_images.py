@@ -16,8 +16,9 @@ from dataservice.hashing import Indices
 from dataservice.imaging import Encoded
 from dataservice.sources.base import Source
 from dataservice.sources.file import File
-from dataservice.sources.image_folder import IMAGE_SUFFIXES
+from dataservice.sources.listed_images import IMAGE_SUFFIXES
 from dataservice.sources.listing import FileTable
+from dataservice.sources.patterns import find
 from dataservice.sources.storage import Storage
 from dataservice_client.errors import ConfigError
 
@@ -42,7 +43,7 @@ def list_files(storage: Storage, name: str, paths: Paths) -> list[File]:
     given = [path for path in ([paths] if isinstance(paths, str) else paths) if path]
     if not given:
         raise ConfigError(f"{name} names no file")
-    return [storage.file(path) for path in given]
+    return find(storage, given, (".txt",)).files()
 
 
 class TextImages(Source):

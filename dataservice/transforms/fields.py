@@ -12,6 +12,7 @@ class DropFields(Transform):
     """Removes the fields `names` from each sample that has them, so that they are neither collated nor sent."""
 
     deterministic = True
+    needs_channels_last = False
 
     def __init__(self, names: list[str]) -> None:
         self.names = frozenset(names)
