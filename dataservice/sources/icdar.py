@@ -21,10 +21,10 @@ _READING = 1  # Raise it when a file would be read differently.
 class ICDAR2015Dataset(TextImages):
     """Images with ICDAR's boxes. Gives `img`, `img_path`, `img_name`, `shape`, `text_polys`, `texts`, `ignore_tags`.
 
-    `data_path` is a list file, a glob or several, of `image<TAB>ground truth`, both relative to `root`. A ground-truth file
-    has one `x1,y1,...,x4,y4,text` a line. A box is ignored if its text is one of `ignore_tags` (default `*` and `###`)
-    or it has no area. Every loader of this dataset runs `pre_processes`, drops the fields `filter_keys`, and then runs
-    `transforms`. `img_mode` is RGB, BGR (or DBNet's BRG) or GRAY.
+    `data_path` is a list file, a glob or several, of `image<TAB>ground truth`, both relative to `root`. A ground-truth
+    file has one `x1,y1,...,x4,y4,text` a line. A box is ignored if its text is one of `ignore_tags` (default `*` and
+    `###`) or it has no area. Every loader of this dataset runs `pre_processes`, drops the fields `filter_keys`, and
+    then runs `transforms`. `img_mode` is RGB, BGR (or DBNet's BRG) or GRAY.
     """
 
     def __init__(
