@@ -86,8 +86,9 @@ class Section:
         if entry <= SOUND:
             return MISS
         start, size = _extent(entry)
-        record = DiskReads.of(self._file).take((start, size)) if self._file.on_disk else None
-        record = self.buffer[start : start + size] if record is None else record
+        record = (
+            DiskReads.of(self._file).take((start, size)) if self._file.on_disk else self.buffer[start : start + size]
+        )
         if self._file.on_disk and not self._intact(index, record):
             self._note(index, ABSENT)
             return MISS

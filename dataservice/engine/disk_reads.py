@@ -1,6 +1,7 @@
-"""Reads ahead in a disk cache that is larger than memory, past the page cache.
+"""Reads records from a disk cache, ahead of need.
 
-There, every page that is read pushes another out, which costs ten times the CPU of a direct read and gains nothing.
+One that is larger than memory is read past the page cache. There, every page that is read would push another out,
+which costs ten times the CPU of a direct read and gains nothing.
 """
 
 import contextlib
@@ -25,7 +26,7 @@ _RECORDS_A_CALL = 8
 
 
 class DiskReads:
-    """One for each cache file in each process. Records that it does not hold are read through the mapping."""
+    """One for each cache file in each process."""
 
     _instances: ClassVar["weakref.WeakKeyDictionary[CacheFile, DiskReads]"] = weakref.WeakKeyDictionary()
 
@@ -72,13 +73,17 @@ class DiskReads:
         for (start, _), buffer in records:
             os.preadv(self._direct_fd or -1, [buffer.data], start - start % _BLOCK)
 
-    def take(self, extent: Extent) -> Bytes | None:
-        """Return a record whose read was started, unchecked."""
+    def take(self, extent: Extent) -> Bytes:
+        """Return a copy of a record, which cannot change once it has been checked. It is empty if unreadable."""
+        start, size = extent
         reading, buffer = self._started.pop(extent, (None, None))
-        if reading is None or buffer is None or reading.exception():
-            return None
-        buffer.flags.writeable = False
-        return buffer[extent[0] % _BLOCK :]
+        if reading is not None and buffer is not None and not reading.exception():
+            buffer.flags.writeable = False
+            return buffer[start % _BLOCK :]
+        try:
+            return np.frombuffer(os.pread(self._file.fd, min(size, 1 << 31), start), np.uint8)
+        except (OSError, OverflowError):
+            return np.empty(0, np.uint8)
 
 
 def _aligned(size: int) -> Bytes:

@@ -15,10 +15,10 @@ from dataservice.engine.cache import ABSENT, MISS, SOUND, Section
 from dataservice.engine.cache_file import CacheFile
 from dataservice.engine.operations import Operation
 from dataservice.engine.rows import Rows
-from dataservice.engine.stages import SampleStage, Window, compile_stages
+from dataservice.engine.stages import SampleStage, compile_stages, run_stages
 from dataservice.engine.users_reading import UsersReading
 from dataservice.hashing import Indices, digest
-from dataservice.imaging import Encoded
+from dataservice.imaging import Encoded, Window
 from dataservice.sources.base import Source
 from dataservice.sources.user import UserSource
 from dataservice.transforms.fused import Geometric
@@ -115,9 +115,7 @@ class Loading:
         if not missed.any():
             self._look_ahead()
             return rows
-        misses = self._read(rows.select(missed))
-        for stage in self._prefix:
-            misses = stage.run(misses, self.decode) if len(misses) else misses
+        misses = run_stages(self._prefix, self._read(rows.select(missed)), self.decode)
         if self._prefix:
             misses = SampleStage([]).run(misses, self.decode)
         for index, sample in zip(misses.indices.tolist(), misses.samples, strict=True):

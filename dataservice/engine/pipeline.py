@@ -16,7 +16,7 @@ from dataservice.engine.cache_file import CacheFile
 from dataservice.engine.loading import Loading
 from dataservice.engine.recipe import Recipe
 from dataservice.engine.rows import Rows
-from dataservice.engine.stages import FusedStage, SampleStage, compile_stages, finishing_steps
+from dataservice.engine.stages import FusedStage, SampleStage, compile_stages, finishing_steps, run_stages
 from dataservice.hashing import Draws, derive, key
 from dataservice.seeding import seed_globals
 from dataservice.sources.base import Source
@@ -141,15 +141,12 @@ class Pipeline:
         return columns
 
     def _transform(self, rows: Rows, allocate: Allocate) -> tuple[Rows, Array | None]:
-        decode, images = self.loading.decode, None
-        for stage in self._stages or ([SampleStage([])] if self.loading.needs_decoding else []):
-            if not len(rows):
-                break
-            if self._plain and isinstance(stage, FusedStage) and stage is self._stages[-1]:
-                rows, images = stage.stack(rows, decode, allocate)
-            else:
-                rows = stage.run(rows, decode)
-        return rows, images
+        """Also return the images, if the last stage has stacked them in the slot."""
+        decode = self.loading.decode
+        stages = self._stages or ([SampleStage([])] if self.loading.needs_decoding else [])
+        if self._plain and stages and isinstance(stages[0], FusedStage) and isinstance(stages[-1], FusedStage):
+            return stages[-1].stack(run_stages(stages[:-1], rows, decode), decode, allocate)
+        return run_stages(stages, rows, decode), None
 
     def _collate(self, rows: Rows, images: Array | None) -> Any:
         samples, indices = rows.samples, rows.indices.tolist()

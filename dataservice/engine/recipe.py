@@ -111,7 +111,12 @@ class Recipe:
 
     @cached_property
     def _options(self) -> dict[str, Any]:
-        return {name: _plain(value) for name, value in self.options}
+        options = {name: _plain(value) for name, value in self.options}
+        registered = self.contexts["transforms"].components
+        written = repr(options) if registered else ""
+        return options | {
+            "components": {name: dict(each) for name, each in registered.items() if repr(name) in written}
+        }
 
     @cached_property
     def spec(self) -> str:

@@ -8,7 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from dataservice import limits
+from dataservice.config.redaction import scrubbed
 from dataservice.hashing import Indices, Keys
+from dataservice.imaging import Encoded
 from dataservice.sources.base import Source
 from dataservice_client.errors import (
     ConfigError,
@@ -35,11 +38,17 @@ def sample_error(dataset: str, source: Source, index: int, error: BaseException)
     """Say which sample failed, and keep the cause. A fault that is not the sample's own keeps its type."""
     file = source.locate(index)
     cause = error.message if isinstance(error, DataServiceError) else f"{type(error).__name__}: {error}"
+    cause, file = scrubbed(cause), scrubbed(file)
     details: dict[str, Any] = {"dataset": dataset, "index": index, "file": file, "cause": type(error).__name__}
     if not isinstance(error, DataServiceError):
         details["traceback"] = "".join(traceback.format_exception(error))
     kind = type(error) if isinstance(error, DatasetChanged | StorageError | LimitExceeded) else SampleError
     return kind(f"sample {index} of {dataset!r}{f' ({file})' if file else ''}: {cause}", **details)
+
+
+def _weight(sample: Any) -> int:
+    parts = sample.values() if isinstance(sample, dict) else sample if isinstance(sample, tuple | list) else [sample]
+    return sum(len(part.data) if isinstance(part, Encoded) else getattr(part, "nbytes", 0) for part in parts)
 
 
 @dataclass
@@ -87,6 +96,7 @@ class Rows:
     def map(self, function: Callable[[int, int, Any], Any], *, users: bool = False) -> "Rows":
         """Replace each sample with `function(row, index, sample)`. `users` says that it runs user code."""
         cell, samples, failed = Watch.cell, self.samples, []
+        check_at = 15 if len(self) > 1024 else -1  # An impossible batch is refused before it has filled the memory.
         for row, index in enumerate(self.indices.tolist()):
             cell[0] = index
             try:
@@ -94,6 +104,9 @@ class Rows:
             except (Exception, SystemExit) as error:  # User code may raise anything.
                 if not self._recover(function, row, index, error, users=users):
                     failed.append(row)
+            if row == check_at:
+                smallest = min(map(_weight, samples[: row + 1]))
+                limits.check("the size of a batch's samples in bytes", len(self) * smallest, 4 * limits.BATCH_BYTES)
         cell[0] = NO_SAMPLE
         return self.select(~np.isin(np.arange(len(self)), failed)) if failed else self
 

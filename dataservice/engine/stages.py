@@ -1,5 +1,6 @@
 """The stages that rows pass through: fused geometry a batch at a time, and everything else a sample at a time."""
 
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol, cast
@@ -10,15 +11,15 @@ from dataservice import limits
 from dataservice.engine.operations import Operation
 from dataservice.engine.rows import Rows
 from dataservice.hashing import Draws, Indices, Keys, derive
-from dataservice.imaging import Encoded
+from dataservice.imaging import Encoded, Window
 from dataservice.transforms.base import Finishing, image_of, raw_image_of, with_image
 from dataservice.transforms.fused import Fused, Geometric, Plan, fuse
 from dataservice.transforms.tensor import PILToTensor
 from dataservice_client.errors import ConfigError, LimitExceeded
-from dataservice_client.finish import Allocate, Step, finish
+from dataservice_client.finish import Allocate, Step, finish, image_key
 from dataservice_client.wire import Array
 
-Window = tuple[int, int, int, int]
+_FEW = 8
 Decode = Callable[[int, Any, Window | None], Any]
 """Takes an index and a sample, and returns the sample with its image decoded, at least within the window."""
 
@@ -140,3 +141,19 @@ def compile_stages(operations: Sequence[Operation]) -> list[Stage]:
         for fused in fuse([cast(Geometric, each.transform) for each in geometry], len(geometry) < len(run)):
             stages.append(FusedStage(fused, list(itertools.islice(keys, len(fused.steps)))))
     return stages
+
+
+def run_stages(stages: Sequence[Stage], rows: Rows, decode: Decode) -> Rows:
+    """Large images go through a few at a time, so that a whole batch of them is never held before it is cropped."""
+    if len(stages) > 1 and len(rows) > _FEW and isinstance(stages[0], SampleStage) and _is_large(rows.samples[0]):
+        groups = np.arange(len(rows)) // _FEW
+        parts = (run_stages(stages, rows.select(groups == group), decode) for group in range(groups[-1] + 1))
+        return functools.reduce(Rows.joined, parts)
+    for stage in stages:
+        rows = stage.run(rows, decode) if len(rows) else rows
+    return rows
+
+
+def _is_large(sample: Any) -> bool:
+    image = sample.get(image_key(sample)) if type(sample) is dict else None
+    return len(image.data) > 1 << 19 if isinstance(image, Encoded) else getattr(image, "nbytes", 0) > 4 << 20

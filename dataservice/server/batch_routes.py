@@ -1,5 +1,6 @@
 """Routes that give one batch or one sample, as a safetensors file or as JSON."""
 
+import asyncio
 import functools
 from typing import Annotated, Any
 
@@ -15,24 +16,28 @@ from dataservice.server.batch_json import BatchJson, to_json
 from dataservice.server.catalog_routes import DatasetName, LoaderName
 from dataservice.server.replies import BINARY
 from dataservice.server.service import Served, Service
+from dataservice.server.stream_routes import StepResponse
 from dataservice_client import wire
 
 router = APIRouter()
+_copying = asyncio.Semaphore(4)  # These copies lie outside the memory budget, so few are made at once.
 Count = Annotated[int, Query(ge=0, lt=1 << 62)]
 Place = Annotated[int, Path(ge=0, lt=1 << 40, examples=[0])]
 Accept = Annotated[str, Header(include_in_schema=False)]
 _EITHER: dict[int | str, dict[str, Any]] = {200: {"model": BatchJson, "content": BINARY}}
 
 
-async def one_batch(service: Service, request: StreamRequest, step: int) -> bytes:
-    """Return the frame of one step."""
+async def one_batch(service: Service, request: StreamRequest, step: int, limit: int = limits.BATCH_BYTES) -> bytes:
+    """Return a copy of the frame of one step."""
     with service.session(request, "batch") as session:
         session.step = step
         await session.opened()
         assert session.stream
         async for chunk in session.stream.chunks():
             if isinstance(chunk, Lease):
-                return service.engine.view(chunk).tobytes()
+                frame = service.engine.view(chunk)
+                limits.check("the size of a batch to be converted", len(frame), limit)
+                return frame.tobytes()
     raise AssertionError("a plan of one step yields it or raises")
 
 
@@ -44,10 +49,12 @@ async def one_sample(service: Service, dataset: str, index: int) -> bytes:
     return frame
 
 
-async def _reply(frame: bytes, accept: str) -> Response:
-    if "application/json" not in accept.lower() or wire.MEDIA_TYPE in accept:
-        return Response(frame, media_type=wire.MEDIA_TYPE)
-    limits.check("the size of a batch to be written as JSON", len(frame), limits.JSON_BODY_BYTES)
+def _wants_json(accept: str) -> bool:
+    return "application/json" in accept.lower() and wire.MEDIA_TYPE not in accept
+
+
+async def _as_json(frame: bytes) -> Response:
+    limits.check("the size of a batch to be converted", len(frame), limits.JSON_BODY_BYTES)
     # Writing millions of numbers would hold the GIL, and so the event loop, for seconds.
     write = functools.partial(to_json, frame)
     body = write() if len(frame) < 1 << 17 else await in_child(write, "writing JSON", lambda _: None)
@@ -69,10 +76,16 @@ async def get_batch(
     options = LoaderOptions(batch_size=batch_size) if batch_size else LoaderOptions()
     cursor = {"epoch": epoch, "rank": rank, "world_size": world_size}
     request = parse(StreamRequest, {"loader": name, "options": options, **cursor})
-    return await _reply(await one_batch(service, request, step), accept)
+    if not _wants_json(accept):
+        return StepResponse(service, request, step)
+    async with _copying:
+        return await _as_json(await one_batch(service, request, step, limits.JSON_BODY_BYTES))
 
 
 @router.get("/datasets/{name}/samples/{index}", tags=["datasets"], responses=_EITHER)
 async def get_sample(name: DatasetName, index: Place, service: Served, accept: Accept = "") -> Response:
     """One sample, decoded. JSON if `Accept` asks for it."""
-    return await _reply(await one_sample(service, name, index), accept)
+    await service.catalog.dataset(name)  # Waiting for an index must not take a turn from others.
+    async with _copying:
+        frame = await one_sample(service, name, index)
+        return await _as_json(frame) if _wants_json(accept) else Response(frame, media_type=wire.MEDIA_TYPE)

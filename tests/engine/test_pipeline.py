@@ -96,6 +96,16 @@ def test_large_images_stay_right_beside_a_skipped_one(serve, tmp_path):
     assert np.array_equal(rest["image"], np.delete(whole["image"], 2, axis=0))
 
 
+def test_large_images_that_go_through_a_few_at_a_time_give_the_same_batch(serve, tmp_path):
+    (tmp_path / "big").mkdir()
+    for number in range(10):
+        Image.new("RGB", (1300, 1200), (20 * number, 0, 99)).save(tmp_path / "big" / f"{number}.bmp")
+    server = serve({"datasets": {"big": folder("big")}})
+    transforms = [{"type": "ColorJitter", "args": {"brightness": 0.5}}, *AUGMENT]
+    whole, singly = (list(server.client("big", batch_size=size, transforms=transforms)) for size in (10, 1))
+    assert np.array_equal(whole[0]["image"], np.concatenate([batch["image"] for batch in singly]))
+
+
 def test_a_crop_that_does_not_fit_names_its_file_and_is_never_skipped(lab):
     with pytest.raises(SampleError, match=r"0000\.jpg"):
         list(lab.client("photos", transforms=[{"type": "RandomCrop", "args": {"size": 500}}], on_error="skip"))
