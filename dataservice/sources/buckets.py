@@ -4,7 +4,7 @@ import os
 import threading
 from collections.abc import Iterator
 from datetime import timedelta
-from typing import Any
+from typing import Any, ClassVar
 
 from dataservice.config.context import progress
 from dataservice.sources.extras import require
@@ -27,6 +27,7 @@ _ENDPOINTS = {
     "az": "AZURE_STORAGE_ENDPOINT AZURE_ENDPOINT",
 }
 _MACHINE_CREDENTIALS = "DATASERVICE_MACHINE_CREDENTIALS"
+_PREFIXES = ("AWS_", "GOOGLE_", "AZURE_", _MACHINE_CREDENTIALS)
 
 SCHEMES = tuple(_STORES)
 RETRIES = 6
@@ -41,10 +42,16 @@ def is_anonymous(scheme: str) -> bool:
 
 
 class Buckets:
+    first_user: ClassVar[int | None] = None
+    """The process in which obstore's threads run."""
+    # Never freed: a fork that closed their connections would break them for its parent too.
+    _stores: ClassVar[dict[tuple[Any, ...], Any]] = {}
+
     def __init__(self) -> None:
         self._library = require("obstore.store", "cloud", "object storage")
         self._failures = (require("obstore.exceptions", "cloud", "object storage").BaseError, OSError, ValueError)
-        self._stores: dict[tuple[str, str], Any] = {}
+        self._settings = frozenset(item for item in os.environ.items() if item[0].startswith(_PREFIXES))
+        Buckets.first_user = os.getpid()
         self._lock = threading.Lock()
 
     def stat(self, url: str) -> File:
@@ -97,9 +104,9 @@ class Buckets:
         scheme, _, rest = url.partition("://")
         bucket, _, key = rest.partition("/")
         with self._lock:
-            if (scheme, bucket) not in self._stores:
-                self._stores[scheme, bucket] = self._connect(scheme, bucket)
-        return self._stores[scheme, bucket], key
+            if (name := (scheme, bucket, self._settings)) not in self._stores:
+                self._stores[name] = self._connect(scheme, bucket)
+        return self._stores[name], key
 
     def _connect(self, scheme: str, bucket: str) -> Any:
         # The name becomes part of a URL, and with some settings part of its host.

@@ -1,7 +1,9 @@
 """Decides whether a column of text holds numbers, without changing what any cell says."""
 
 import re
+from collections import Counter
 from collections.abc import Sequence
+from itertools import filterfalse
 from typing import Literal
 
 import numpy as np
@@ -22,25 +24,38 @@ _SPELLINGS = {
     "grouped": re.compile(r"-?(0|[1-9][0-9]{0,2}(,[0-9]{3})*)(\.[0-9]+)?"),
     "dotted": re.compile(r"-?(0|[1-9][0-9]{0,2}(\.[0-9]{3})*)(,[0-9]+)?"),
 }
+_CODE = re.compile(r"0[0-9]+|\+[0-9]+|[0-9]{19,}")
 _ABSENT = frozenset(("", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", "None"))
 _TRUTH = {"true": True, "false": False, "1": True, "0": False}
 
 
 class Guess:
-    """The spellings that every cell seen so far fits."""
+    """What the cells seen so far have in common."""
 
     def __init__(self) -> None:
-        self.spellings = set(_SPELLINGS)
-        self.seen = False
+        self._spellings = set(_SPELLINGS)
+        self._numbers = self._others = 0
+        self._has_codes = False
 
     def add(self, cells: Sequence[str]) -> None:
-        if self.spellings and (present := set(cells) - _ABSENT):
-            self.seen = True
-            self.spellings = {name for name in self.spellings if all(map(_SPELLINGS[name].fullmatch, present))}
+        if self._has_codes:
+            return
+        counts = Counter(cells)
+        present = counts.keys() - _ABSENT
+        self._spellings = {name for name in self._spellings if all(map(_SPELLINGS[name].fullmatch, present))}
+        others = set() if self._spellings & {"int", "float"} else set(filterfalse(is_plain_number, present))
+        self._has_codes = any(map(_CODE.fullmatch, others))
+        self._others += sum(map(counts.__getitem__, others))
+        self._numbers += sum(map(counts.__getitem__, present - others))
+
+    @property
+    def is_mostly_numbers(self) -> bool:
+        """Whether the cells that are not numbers are more likely slips than a sign that the column is text."""
+        return not self._has_codes and self._numbers >= 3 * self._others > 0
 
     def decide(self, decimal: str | None, *, commas_likely: bool) -> tuple[CellType, str]:
         """Return the column's type and its decimal mark. Raises ValueError if it may be read in two ways."""
-        fits = self.spellings if self.seen else set()
+        fits = self._spellings if self._numbers + self._others and not self._has_codes else set()
         if "int" in fits or "bool" in fits:
             return "int" if "int" in fits else "bool", "."
         with_point, with_comma = bool(fits & {"float", "grouped"}), bool(fits & {"comma", "dotted"})
@@ -57,12 +72,13 @@ class Guess:
         return ("float", ",") if with_comma else ("text", ".")
 
 
-def is_number(cell: str) -> bool:
-    return bool(_SPELLINGS["float"].fullmatch(cell) or _SPELLINGS["comma"].fullmatch(cell))
+def is_plain_number(cell: str) -> bool:
+    return bool(_SPELLINGS["float"].fullmatch(cell) or INTEGER.fullmatch(cell))
 
 
-def is_present(cell: str) -> bool:
-    return cell not in _ABSENT
+def is_odd(cell: str) -> bool:
+    """Whether a cell is out of place in a column of numbers."""
+    return cell not in _ABSENT and not is_plain_number(cell)
 
 
 def convert(cells: Sequence[str], kind: CellType, decimal: str) -> tuple[Array, Array]:

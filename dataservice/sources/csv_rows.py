@@ -1,13 +1,12 @@
 """Splits a CSV file, as people save it, into a header and rows."""
 
 import csv
-import io
 import itertools
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
-from dataservice.sources.cell_types import is_number
+from dataservice.sources.cell_types import is_plain_number
 from dataservice.sources.compression import open_unpacked
 from dataservice.sources.file import File
 from dataservice.sources.lines import LINE_BYTES, decoded_lines, line_error
@@ -41,10 +40,7 @@ class CsvFile:
         rows = _sample(self.path, head, self.delimiter) or list(itertools.islice(self._split(), 1))
         if not rows:
             raise ConfigError(f"{self.path} holds no row")
-        # A title fills one cell, above a table that has more.
-        top = next((at for at, (_, cells) in enumerate(rows) if sum(map(bool, cells)) > 1), 0)
-        if header is not None or not _is_header(rows[top][1]) or _usual_width(rows) == 1:
-            top = 0
+        top = 0 if header is not None or names else self._titles(rows)
         self.header_line, self._header = rows[top]
         if header is False or (names and header is None):
             self.header_line, self._header = 0, []
@@ -95,16 +91,22 @@ class CsvFile:
                     sum(any(mark in cell for mark in "\t;") for cell in even[0]) == 0,
                     width,
                 )
-        best = max(scores, key=scores.__getitem__, default=",")
-        first = next((line for _, line in head if line.strip()), "")
-        # One column whose values hold a mark that its name does not.
-        if best != "," and best not in first and len(first.split()) == 1 and not _is_header(_first_split(head, best)):
-            return ","
-        return best
+        return max(scores, key=scores.__getitem__, default=",")
 
-
-def _first_split(head: list[tuple[int, str]], delimiter: str) -> list[str]:
-    return next(csv.reader(io.StringIO(next(line for _, line in head if delimiter in line)), delimiter=delimiter))
+    def _titles(self, rows: list[Row]) -> int:
+        """Count the rows that fill one cell, above a header that fills more."""
+        top = next((at for at, (_, cells) in enumerate(rows) if sum(map(bool, cells)) > 1), 0)
+        if not top or not _is_header(rows[top][1]) or _usual_width(rows) == 1:
+            return 0
+        line, title = rows[0]
+        set_apart = len(title) > 1 or not title[0].isidentifier() or rows[top][0] > line + 1
+        if not set_apart and all(_is_header(cells) for _, cells in rows[top:]):
+            cause = (
+                f"{title[0]!r} may be a title, or the header of one column whose values hold {self.delimiter!r}; "
+                "set skip_lines, or set delimiter to a character that the values do not hold"
+            )
+            raise line_error(self.path, line, cause)
+        return top
 
 
 def _usual_width(rows: list[Row]) -> int:
@@ -113,7 +115,7 @@ def _usual_width(rows: list[Row]) -> int:
 
 
 def _is_header(cells: list[str]) -> bool:
-    numbers = [cell for cell in cells if is_number(cell) or cell.isdecimal()]
+    numbers = [cell for cell in cells if is_plain_number(cell.replace(",", ".")) or cell.isdecimal()]
     return not numbers and not any(cell.lower().endswith(IMAGE_SUFFIXES) for cell in cells)
 
 

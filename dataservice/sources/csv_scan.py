@@ -1,20 +1,21 @@
 """Unpacks CSV files into columns: one pass finds each column's type, and a second writes it."""
 
+import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from dataservice.sources.cell_types import CellType, Guess, convert, is_number, is_present
+from dataservice.sources.cell_types import CellType, Guess, convert, is_odd
 from dataservice.sources.columns import ColumnWriter
 from dataservice.sources.csv_rows import CsvFile
 from dataservice.sources.lines import line_error
 from dataservice.sources.listed_images import path_column
 from dataservice.sources.values import check_columns
+from dataservice_client.errors import ConfigError
 from dataservice_client.wire import Array
 
 _CELLS_AT_ONCE = 1 << 16
-_TELLING_ROWS = 4
 
 
 class CsvScan:
@@ -51,12 +52,8 @@ class CsvScan:
                 try:
                     table.numbers(name, *convert(columns[name], kind, decimal))
                 except ValueError:
-                    for line, cell in zip(lines, columns[name], strict=True):
-                        try:
-                            convert([cell], kind, decimal)
-                        except ValueError:
-                            cause = f"the column {name!r} is {kind}, but holds {cell[:200]!r}"
-                            raise line_error(self._files[number].path, line, cause) from None
+                    misfit = functools.partial(_is_misfit, kind, decimal)
+                    raise self._fault(name, misfit, f"its type is {kind}") from None
             yield number, np.array(lines), list(columns[self.image]) if self.image else None
 
     def _chunks(self) -> Iterator[tuple[int, Sequence[int], dict[str, Sequence[str]]]]:
@@ -68,38 +65,39 @@ class CsvScan:
                 yield number, lines, {name: columns.get(name) or [""] * len(lines) for name in self._names}
 
     def _types(self) -> dict[str, tuple[CellType, str]]:
-        guesses = {name: Guess() for name in self._names}
-        filled: set[str] = set()
-        first: tuple[str, int, dict[str, str]] | None = None
-        count = 0
-        for number, lines, columns in self._chunks():
-            # The first row is judged last: if it alone is text, it is the real header.
-            for name, cells in columns.items():
-                guesses[name].add(cells if first else cells[1:])
-                if any(cells):
-                    filled.add(name)
-            first = first or (self._files[number].path, lines[0], {name: cells[0] for name, cells in columns.items()})
-            count += len(lines)
-        if first is None:
-            return {}
-        path, line, row = first
+        guesses = {name: Guess() for name in self._names if name not in self._given and name != self.image}
+        empty = set(self._files[0].unnamed)
+        for _, _, columns in self._chunks():
+            for name, guess in guesses.items():
+                guess.add(columns[name])
+            empty = {name for name in empty if not any(columns.get(name, ()))}
         types: dict[str, tuple[CellType, str]] = {}
-        for name, guess in guesses.items():
-            if name in self._given or name == self.image:
+        for name in self._names:
+            if name not in guesses:
                 types[name] = (self._given.get(name, "text"), self._decimal or ".")
-                continue
-            if name in self._files[0].unnamed and name not in filled:
-                continue
-            cell, numeric = row[name], guess.seen and guess.spellings & {"int", "float"}
-            if numeric and count >= _TELLING_ROWS and is_present(cell) and not is_number(cell) and cell[0].isalpha():
-                cause = (
-                    f"the column {name!r} holds numbers, but {cell[:200]!r} here. "
-                    "If this is the header, set skip_lines to pass over what is above it; otherwise set types"
-                )
-                raise line_error(path, line, cause)
-            guess.add([cell])
-            try:
-                types[name] = guess.decide(self._decimal, commas_likely=self._files[0].delimiter == ";")
-            except ValueError as error:
-                raise line_error(path, line, f"the column {name!r} begins with {cell!r}, and {error}") from None
+            elif name not in empty:
+                try:
+                    types[name] = guesses[name].decide(self._decimal, commas_likely=self._files[0].delimiter == ";")
+                except ValueError as error:
+                    raise self._fault(name, lambda cell: "," in cell or "." in cell, str(error)) from None
+                if types[name][0] == "text" and guesses[name].is_mostly_numbers:
+                    cause = "most of the column is numbers; correct it, or set types, or skip_lines if it is a heading"
+                    raise self._fault(name, is_odd, cause)
         return types
+
+    def _fault(self, name: str, is_at_fault: Callable[[str], bool], cause: str) -> ConfigError:
+        number, line, cell = next(
+            (number, line, cell)
+            for number, lines, columns in self._chunks()
+            for line, cell in zip(lines, columns[name], strict=True)
+            if is_at_fault(cell)
+        )
+        return line_error(self._files[number].path, line, f"the column {name!r} holds {cell[:200]!r}, but {cause}")
+
+
+def _is_misfit(kind: CellType, decimal: str, cell: str) -> bool:
+    try:
+        convert([cell], kind, decimal)
+    except ValueError:
+        return True
+    return False

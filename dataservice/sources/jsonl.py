@@ -109,7 +109,7 @@ def _parse(line: bytes, columns: list[str] | None) -> dict[str, Any]:
     try:
         record = pydantic_core.from_json(line)
     except ValueError as error:
-        cause = str(error).replace("line 1 column", "column")
+        cause = "a JSON array begins here" if line == b"[" else str(error).replace("line 1 column", "column")
         raise ValueError(f"this is not JSON ({cause}); each line must hold one whole object") from None
     if type(record) is not dict:
         raise ValueError(f"it holds a JSON {type(record).__name__}; each line must hold one object")

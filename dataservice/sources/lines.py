@@ -1,6 +1,7 @@
 """Text files as people save them, a line at a time."""
 
 import io
+import os
 import posixpath
 from collections.abc import Iterator
 from typing import BinaryIO
@@ -19,7 +20,7 @@ def line_error(path: str, number: int, cause: str) -> ConfigError:
 
 
 def not_utf8(path: str, number: int) -> ConfigError:
-    return line_error(path, number, "this is not UTF-8 text; save the file as UTF-8")
+    return line_error(path, number, "this is not UTF-8 text, or it holds a NUL; save the file as UTF-8")
 
 
 def read_lines(storage: Storage, file: File) -> Iterator[tuple[int, str]]:
@@ -54,6 +55,7 @@ def listed_path(text: str) -> str:
     if is_url(text):
         return text
     text = text.replace("\\", "/")
+    text = text if text.isascii() else os.fsdecode(text.encode())  # Names on disk are UTF-8, whatever the locale.
     return posixpath.normpath(text) if "./" in text or "//" in text else text
 
 

@@ -9,7 +9,6 @@ from dataservice.sources.listed_images import IMAGE_SUFFIXES
 
 _SUFFIX = "(?:" + "|".join(map(re.escape, IMAGE_SUFFIXES)) + ")"
 _PATH_END = re.compile(_SUFFIX + r"(?=[\s,;|]|$)", re.IGNORECASE)
-_SEPARATOR = re.compile(r"[\s,;|]")
 _HEADING_LINES = 10
 
 
@@ -59,7 +58,8 @@ def _without_tab(line: str) -> list[str]:
     ends = [match.end() for match in _PATH_END.finditer(line)]
     if len(ends) > 1:
         raise ValueError("it is unclear where its path ends; put a tab between the path and the label")
-    end = ends[0] if ends else match.start() if (match := _SEPARATOR.search(line)) else len(line)
+    separator = re.search("[,;|]", line) or re.search(r"\s", line)
+    end = ends[0] if ends else separator.start() if separator else len(line)
     name, rest = line[:end], line[end:].strip()
     if rest and rest[0] in ",;|":
         return [name, *_quoted(rest, rest[0])[1:]]

@@ -39,7 +39,7 @@ def find(storage: Storage, paths: Paths, suffixes: tuple[str, ...]) -> Listing:
 def described(storage: Storage, found: list[str]) -> Listing:
     levels = zip(*(folder.split("/") for folder in set(map(_folder, found))), strict=False)
     root = "".join(f"{names[0]}/" for names in itertools.takewhile(lambda names: len(set(names)) == 1, levels))
-    if any(map(is_url, found)) and root.count("/") < 3:
+    if any(map(is_url, found)) and not re.match(r"\w+://[^/]+/", root):
         root = ""  # Not all in one bucket.
     listing = Listing.of(storage, root.rstrip("/") or "/", pack([path[len(root) :] for path in found]))
     for row in np.flatnonzero(listing.stats[:, 0] == MISSING):

@@ -1,6 +1,7 @@
 """One process's reads from URLs: concurrent, ahead of need, and through the disk cache."""
 
 import io
+import os
 import tempfile
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -11,6 +12,7 @@ from dataservice.config.context import Context, progress
 from dataservice.sources.buckets import SCHEMES, Buckets
 from dataservice.sources.file import MISSING, File, Span
 from dataservice.sources.object_cache import ObjectCache
+from dataservice.sources.relay import Relay
 from dataservice.sources.web import Web
 from dataservice_client.errors import ConfigError
 
@@ -118,7 +120,7 @@ class Remote:
 
     @cached_property
     def _buckets(self) -> Buckets:
-        return Buckets()
+        return Buckets() if Buckets.first_user in (None, os.getpid()) else Relay()
 
     @cached_property
     def _web(self) -> Web:
