@@ -7,6 +7,7 @@ import click
 from dataservice.cli.bench import bench
 from dataservice.cli.check import check
 from dataservice.cli.preview import preview
+from dataservice.cli.scale import scale
 from dataservice.cli.serve import serve
 from dataservice.cli.status import status
 from dataservice.cli.terminal import printable
@@ -14,7 +15,7 @@ from dataservice_client.errors import DataServiceError
 
 
 @click.group(
-    commands=[serve, check, preview, bench, status],
+    commands=[serve, check, preview, bench, status, scale],
     context_settings={"help_option_names": ["-h", "--help"], "show_default": True},
 )
 @click.version_option(package_name="dataservice")
