@@ -24,7 +24,7 @@ def _modules(folder: Path, *, barren: bool = False) -> Iterator[Path]:
 
 
 def pack(loaded: Loaded, into: Path) -> None:
-    """Write the config as it was resolved here, so that every replica has the same, with its paths still rooted here."""
+    """Write the config as it was resolved here, so that every replica has the same, with paths still rooted here."""
     into.mkdir(parents=True, exist_ok=True)
     for folder in reversed([folder for folder in loaded.folders if folder.is_dir()]):  # The first wins an import.
         for module in _modules(folder):

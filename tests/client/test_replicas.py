@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import signal
 import socket
 import threading
@@ -11,7 +12,15 @@ from PIL import Image
 
 from dataservice_client import DataLoaderClient
 from dataservice_client.balance import Balance, Tally
-from dataservice_client.errors import CollateError, Conflict, DatasetChanged, SampleError, Unauthorized, Unavailable
+from dataservice_client.errors import (
+    CollateError,
+    Conflict,
+    DatasetChanged,
+    SampleError,
+    StorageError,
+    Unauthorized,
+    Unavailable,
+)
 from tests.servers import Server, eventually
 
 TOKEN = "secret"
@@ -19,6 +28,7 @@ CODE = """
 import os, time
 from pathlib import Path
 import numpy as np
+from dataservice_client.errors import StorageError
 
 class Things:
     def __init__(self, kind="plain", cached=True, length=60):
@@ -33,6 +43,8 @@ class Things:
         if self.kind == "timed":
             brake = Path(__file__).with_name(f"brake-{os.environ['NUMBER']}")
             time.sleep(float(brake.read_text()) if brake.exists() else 0.001)
+        if self.kind == "unmounted" and (i == 40 or os.environ["NUMBER"] == "1"):
+            raise StorageError("the disk has gone")
         if self.kind == "mixed":
             return {"x": 0.5 if i == 21 else i}
         if self.kind == "ragged":
@@ -71,15 +83,17 @@ def started(tmp_path_factory):
         "bad-steps": things(kind="bad", cached=False),
         "timed": things(kind="timed", cached=False, length=10**6),
         "large": things(kind="large", length=360),
-        **{kind: things(kind=kind) for kind in ("plain", "bad", "mixed", "ragged")},
+        **{kind: things(kind=kind) for kind in ("plain", "bad", "mixed", "ragged", "unmounted")},
     }
     (folder / "config.yaml").write_text(json.dumps({"datasets": datasets}))
+    # The same data and code in another place: it has the same fingerprint, but a version of its own.
+    copy = shutil.copytree(folder, tmp_path_factory.mktemp("elsewhere") / "copy", copy_function=shutil.copyfile)
     with ExitStack() as stack:
         servers = []
-        for number in range(3):
+        for number, home in enumerate((folder, folder, copy)):
             flags = "--cache-size", "32MiB", "--peers-file", folder / f"peers-{number}"
             details = {"workers": 1, "token": TOKEN, "env": {"NUMBER": str(number)}, "wait": False}
-            servers.append(stack.enter_context(Server(folder / str(number), folder / "config.yaml", *flags, **details)))
+            servers.append(stack.enter_context(Server(folder / str(number), home / "config.yaml", *flags, **details)))
         for server in servers:
             server.wait_until_ready()
         yield servers
@@ -193,6 +207,17 @@ def test_replicas_fail_at_the_same_step_in_the_same_words(replicas, name, kind):
         return loader.stats.batches, caught.value.message
 
     assert failure(replicas) == failure(replicas[:1])
+
+
+def test_a_fault_of_one_replica_moves_its_work_and_one_that_follows_the_sample_is_raised(replicas):
+    with client(replicas, "unmounted") as loader, pytest.raises(StorageError, match="40"):
+        list(loader)
+    assert loader.stats.samples == 40
+
+
+def test_asking_for_the_length_is_no_fault_of_any_replica(replicas, caplog):
+    assert [len(client(replicas, "plain")) for _ in range(20)] == [8] * 20
+    assert "not using" not in caplog.text
 
 
 def test_caches_add_up_and_losing_a_replica_costs_only_its_share(replicas):

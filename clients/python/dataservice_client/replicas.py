@@ -5,6 +5,7 @@ the next undelivered batch, with other weights.
 """
 
 import contextlib
+import logging
 import time
 from typing import Any
 
@@ -19,6 +20,8 @@ from .roster import OUTAGES, Replica, Roster
 from .stripes import Failure, Laggard, Stripes
 from .transports import connect
 from .transports.base import Connection
+
+log = logging.getLogger(__name__)
 
 _PATIENCE = 2.0
 _JOIN_SECONDS = 1.0  # Replicas that start together are taken in together.
@@ -91,15 +94,14 @@ class Spread(Connection):
         return frame
 
     def _begin(self, buffers: Buffers) -> Frame | None:
-        """Choose a route, or return a beat while the replicas are being asked."""
+        """Choose a route, or pass on a beat of the replicas that are still opening."""
         roster, request = self._roster, self._request
         lone = None
         if not self._gathering and not (self._members and roster.members()):
             lone = roster.call()
             self._gathering = lone is None
         if self._gathering and not roster.gathered():
-            progress, roster.progress = roster.progress, None
-            return Frame("beat", {"progress": progress})
+            return roster.beat()
         self._gathering, self._generation, self._routed_at = False, roster.generation, time.monotonic()
         self._members = members = {"": lone} if lone else roster.members()
         first = next(iter(members.values()), None)
@@ -112,7 +114,9 @@ class Spread(Connection):
                 raise Failure(first, error, opened=False) from None
         else:
             by = "steps" if self._whole_steps else (first.facts or {}).get("share_by", "steps")
-            self._route = Stripes(roster, members, (by, self._balance.weights(members)), self._wanted, request, buffers)
+            weights = self._balance.weights(members)
+            log.info("sharing by %s among %s", by, {str(members[name].endpoint): weights[name] for name in members})
+            self._route = Stripes(roster, members, (by, weights), self._wanted, request, buffers)
         return None
 
     def _read_alone(self, buffers: Buffers) -> Frame | None:
@@ -148,7 +152,7 @@ class Spread(Connection):
         """Prepare to ask again, or say that the error is the caller's to see."""
         route, error, roster = self._route, failure.error, self._roster
         self._leave()
-        if self._interrupted:
+        if self._interrupted or (failure.opened and self._request["epochs"] == 0):  # That stream is over.
             return False
         if not isinstance(error, OUTAGES):
             if failure.opened and not isinstance(error, _ITS_OWN_FAULT):

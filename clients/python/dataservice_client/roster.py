@@ -15,6 +15,7 @@ from .addresses import Addresses
 from .buffers import Buffers
 from .endpoint import Endpoint
 from .errors import Conflict, DataServiceError, DatasetChanged, StorageError, Unavailable, WorkerError, from_json
+from .frames import Frame
 from .transports.http import HttpConnection
 
 log = logging.getLogger(__name__)
@@ -73,10 +74,10 @@ class Roster:
         self._looking = False
         self._look_at = self._tick_at = 0.0
         self._answered_at: float | None = None
+        self._beat: Frame | None = None
         self.active = True
         self.generation = 0
         """Grows whenever `members` may have changed."""
-        self.progress: Any = None
 
     def members(self) -> dict[str, Replica]:
         """Return the usable replicas, each process once, under names that every rank arrives at."""
@@ -128,6 +129,11 @@ class Roster:
             if self._agreed is None:
                 self._settle(strict=first)
             return True
+
+    def beat(self) -> Frame | None:
+        """Return a beat, if a replica has sent one since the last call."""
+        beat, self._beat = self._beat, None
+        return beat
 
     def _all_heard(self) -> bool:
         """Beginning without one would fill the others' caches with its samples, so it gets a little time."""
@@ -254,5 +260,6 @@ class Roster:
                     raise from_json(frame.info)
                 if frame.kind == "open":
                     return frame.info
-                replica.opening, self.progress = True, frame.info.get("progress") or self.progress
+                replica.opening = True
+                self._beat = frame if frame.info.get("progress") else self._beat or frame
         raise ConnectionError("the stream was closed")
