@@ -21,5 +21,6 @@ def configure(level: str) -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(_Json())
     logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
+    logging.captureWarnings(True)
     # Only ours: at debug level, the websocket library would log request headers, and the token with them.
     logging.getLogger("dataservice").setLevel(level.upper())

@@ -50,5 +50,5 @@ def bench(
         extent = f"{plural(phase['samples'], 'sample')} in {phase['seconds']:.2f} s{hits}"
         terminal.say(f"{phase['name']}: {rate} ({extent})", f"  {terminal.shares(phase['split'])}")
         terminal.say(f"  {phase['verdict']}")
-    if not found["phases"][0]["whole_epoch"]:
+    if not found["phases"][0]["whole_epochs"]:
         terminal.say("The first epoch did not end in time; raise --seconds to measure the later, cached ones.")

@@ -10,6 +10,7 @@ import numpy as np
 
 from dataservice.cli.local import opened
 from dataservice.cli.terminal import Advance
+from dataservice.config.redaction import scrubbed
 from dataservice.engine.catalog import LoaderEntry
 from dataservice.engine.job import Job
 from dataservice.engine.recipe import Recipe, StreamRequest
@@ -67,7 +68,8 @@ def _read(job: Job, indices: range) -> tuple[list[Failure], float]:
 
 
 def _locate(job: Job, index: int) -> str | None:
-    return job.pipeline.source.locate(index)
+    file: str | None = scrubbed(job.pipeline.source.locate(index))
+    return file
 
 
 def _is_iterable(job: Job) -> bool:
@@ -135,7 +137,12 @@ async def _follow(service: Service, recipe: Recipe, limit: int | None, count: Ca
 async def check(service: Service, name: str, limit: int | None, advance: Advance) -> dict[str, Any]:
     """Read a dataset, or a loader's dataset through the loader's transforms."""
     spec = service.catalog.loader(name).spec.model_copy(update=_ONE_BY_ONE)
-    dataset, done = await opened(service, spec.dataset, advance), 0
+    try:
+        dataset, done = await opened(service, spec.dataset, advance), 0
+    except DataServiceError as error:
+        if "file" not in error.details:  # A mistake in the config, rather than in the data.
+            raise
+        return {"name": name, "dataset": spec.dataset, "samples": 0, "bad": [{"index": None, **error.to_json()}]}
     total = min(filter(None, (dataset.length, limit)), default=dataset.length)
     recipe = await service.catalog.recipe(StreamRequest(loader=name, finish="client"), LoaderEntry(spec, True))
 

@@ -13,6 +13,7 @@ from pydantic import Field
 
 from dataservice import limits
 from dataservice.config.context import Bound
+from dataservice.config.redaction import scrubbed
 from dataservice.config.registry import builtin_name, create
 from dataservice.config.specs import LoaderOptions, Spec, parse
 from dataservice.engine.child import in_child
@@ -51,20 +52,26 @@ class Selection(Spec):
 @dataclass(frozen=True)
 class _Originals:
     transforms: list[Bound]
-    """The dataset's own and then the loader's."""
+    """The Normalize and Tokenize steps: the dataset's own, and then the loader's."""
     files: dict[int, str | None] = field(default_factory=dict)
     views: dict[int, View] = field(default_factory=dict)
     failures: list[Problem] = field(default_factory=list)
     iterable: bool = False
 
 
+def _builtin(bound: Bound) -> str | None:
+    """Return the name of a transform that drawing has to undo."""
+    name = builtin_name("transform", bound.component.type)
+    return name if name in ("Normalize", "Tokenize") and bound.component.type not in bound.context.components else None
+
+
 def _originals(job: Job, indices: list[int], legend: Legend) -> _Originals:
     """Runs in a worker, where the dataset is already constructed and a sample that hangs meets a deadline."""
     source, recipe = job.pipeline.source, job.recipe
-    transforms = [*source.defaults().get("transforms", []), *recipe.bound("transforms")]
+    transforms = list(filter(_builtin, [*source.defaults().get("transforms", []), *recipe.bound("transforms")]))
     if isinstance(source, UserSource) and source.iterable:
         return _Originals(transforms, iterable=True)
-    files = {index: source.locate(index) for index in indices}
+    files = {index: scrubbed(source.locate(index)) for index in indices}
     if recipe.options.pack:  # A row is made of several documents.
         return _Originals(transforms, files)
 
@@ -81,12 +88,11 @@ def _originals(job: Job, indices: list[int], legend: Legend) -> _Originals:
 def _results(data: bytes, recipe: Recipe, transforms: list[Bound], rows: range, legend: Legend) -> list[View]:
     """Runs in a process of its own, which has the frame without a copy."""
     for bound in transforms:
-        name = None if bound.component.type in bound.context.components else bound.component.type
-        if (name := name and builtin_name("transform", name)) == "Normalize":
-            step = create("transform", bound)
+        step = create("transform", bound)
+        if _builtin(bound) == "Normalize":
             legend = replace(legend, normalised=[*legend.normalised, (step.mean, step.std)])
-        elif name == "Tokenize":
-            legend = replace(legend, decode=create("transform", bound).decode)
+        else:
+            legend = replace(legend, decode=step.decode)
     frame = frames.parse(*wire.load(data))
     batch, unbatched = finish(frame.batch, frame.steps), recipe.options.batch_size is None
     return [draw(batch if unbatched else row_of(batch, row, len(frame.indices)), legend) for row in rows]

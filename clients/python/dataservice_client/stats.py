@@ -74,21 +74,20 @@ class Stats:
     """The servers' own counters: worker seconds, and cache `hits` and `misses`."""
     _reports: tuple[Mapping[str, float], ...] = field(default=({},), repr=False, compare=False)
 
-    def totals(self) -> dict[str, float]:
-        """Return the counters as they are now, to give to `since` later."""
+    def _totals(self) -> dict[str, float]:
         own = {"consumer": self.consumer_seconds, "finish": self.finish_seconds}
         return {**self.server, **own, "wait": self.wait_seconds - self.startup_seconds}
 
-    def since(self, before: Mapping[str, float]) -> dict[str, float]:
+    def _since(self, before: Mapping[str, float]) -> dict[str, float]:
         """Return the split since the totals were `before`, and under `finish` the client's part of `transform`."""
-        spent = {name: max(0.0, value - before.get(name, 0.0)) for name, value in self.totals().items()}
+        spent = {name: max(0.0, value - before.get(name, 0.0)) for name, value in self._totals().items()}
         split = time_split(spent, spent["wait"], spent["consumer"], spent["finish"])
         return {**split, "finish": _finishing(spent, spent["wait"], spent["finish"])}
 
     @property
     def split(self) -> dict[str, float]:
         """The trainer's seconds by cause: read, decode, transform, queue, network and consumer."""
-        return {name: seconds for name, seconds in self.since({}).items() if name in CAUSES}
+        return {name: seconds for name, seconds in self._since({}).items() if name in CAUSES}
 
     @property
     def bottleneck(self) -> str:
@@ -96,7 +95,7 @@ class Stats:
 
     @property
     def verdict(self) -> str:
-        split = self.since({})
+        split = self._since({})
         return verdict(split, self.transport, split["finish"])
 
     def add_server(self, counts: Mapping[str, float]) -> None:
@@ -110,8 +109,8 @@ class Stats:
 
     def report(self) -> dict[str, float]:
         """Return what the server is told: the time since a few reports ago, so that a cold start is soon forgotten."""
-        recent = self.since(self._reports[0])
-        self._reports = (*self._reports, self.totals())[-_RECENT_REPORTS:]
+        recent = self._since(self._reports[0])
+        self._reports = (*self._reports, self._totals())[-_RECENT_REPORTS:]
         return recent
 
     def __str__(self) -> str:

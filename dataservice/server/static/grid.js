@@ -13,7 +13,7 @@ function drawView(view, name) {
   if (!view) return null;
   const figure = ({ name: field, about, url }, number) =>
     h("figure", h("img", { src: url, alt: `${name}: ${field}`, title: `${field}: ${about}` }),
-      h("figcaption", number ? field : name, " ", h("span.quiet", about.replace(/,.*/, ""))));
+      h("figcaption", number ? field : name, " ", h("span.quiet", about.split(/[ ,]/)[1])));
   return view.pictures.map(figure);
 }
 
@@ -51,8 +51,10 @@ async function load(start = 0) {
     rowsShown = start + ROWS;
     $("more").hidden = rowsShown >= batch.size;
     $("next").disabled = batch.steps != null && batch.step + 1 >= batch.steps;
-    const range = batch.steps == null ? "" : ` of 0 to ${count(batch.steps - 1)}`;
-    $("caption").textContent = `${batch.loader}: step ${count(batch.step)}${range}, ${plural(batch.size, "row")}`;
+    const range = batch.steps == null ? "" : ` (${plural(batch.steps, "step")} an epoch)`;
+    const about = batch.rows[0]?.result?.pictures[0]?.about;
+    const caption = `${batch.loader}: step ${count(batch.step)}${range}, ${plural(batch.size, "row")}`;
+    $("caption").textContent = about ? `${caption}. The first is ${about}.` : caption;
   } catch (error) {
     if (signal.aborted) return;
     $("grid").replaceChildren(h("p.error", error.message));
