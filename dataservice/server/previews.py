@@ -8,8 +8,9 @@ from dataclasses import dataclass, field, replace
 from typing import Annotated, Any
 
 import numpy as np
-from fastapi import APIRouter, Query
+from fastapi import APIRouter, Query, Request
 from pydantic import Field
+from starlette.requests import ClientDisconnect
 
 from dataservice import limits
 from dataservice.config.context import Bound
@@ -27,6 +28,7 @@ from dataservice.server.catalog_routes import LoaderName
 from dataservice.server.pictures import Legend, draw
 from dataservice.server.replies import BatchPreview, PreviewRow, Problem, View
 from dataservice.server.service import Served, Service
+from dataservice.server.stream_routes import _until_disconnect
 from dataservice.server.unbatching import row_of
 from dataservice.sources.user import UserSource
 from dataservice_client import frames, wire
@@ -34,6 +36,7 @@ from dataservice_client.errors import NotFound
 from dataservice_client.finish import finish
 
 router = APIRouter()
+_BYTES = 512 << 20  # The batch is copied on the event loop.
 _turns: weakref.WeakKeyDictionary[Service, asyncio.Semaphore] = weakref.WeakKeyDictionary()
 
 
@@ -125,7 +128,7 @@ async def preview(service: Service, loader: str, step: int, selection: Selection
     # Each takes a process and a whole batch, and training has the first claim on both.
     async with _turns.setdefault(service, asyncio.Semaphore(2)):
         recipe, outline = await service.catalog.recipe(request), await service.outline(request)
-        data = await one_batch(service, request.model_copy(update={"version": recipe.dataset.edition}), step)
+        data = await one_batch(service, request.model_copy(update={"version": recipe.dataset.edition}), step, _BYTES)
         tensors, metadata = wire.load(data)
         indices, valid = tensors[frames.INDICES], tensors[frames.VALID]
         rows = range(len(indices))[selection.start : selection.start + selection.limit]
@@ -158,10 +161,19 @@ async def preview(service: Service, loader: str, step: int, selection: Selection
 
 @router.get("/loaders/{name}/pictures/{step}", tags=["loaders"])
 async def get_pictures(
-    name: LoaderName, step: Place, selection: Annotated[Selection, Query()], service: Served
+    name: LoaderName, step: Place, selection: Annotated[Selection, Query()], service: Served, request: Request
 ) -> BatchPreview:
     """Rows of one batch as pictures and text, each beside its original sample.
 
     For a dataset's name and no `batch_size`, the samples alone, `limit` to a step.
     """
-    return await preview(service, name, step, selection)
+    drawn: list[BatchPreview] = []
+
+    async def work() -> None:
+        drawn.append(await preview(service, name, step, selection))
+
+    # The page drops its request at each click, and a far step of an iterable dataset may take for ever.
+    await _until_disconnect(work(), request.receive)
+    if not drawn:
+        raise ClientDisconnect
+    return drawn[0]

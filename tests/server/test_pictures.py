@@ -1,6 +1,7 @@
 import json
 import os
 
+import httpx
 import numpy as np
 import pytest
 from PIL import Image
@@ -102,6 +103,7 @@ def gallery(tmp_path_factory):
     datasets = {
         **{name: {"type": "ImageFolder", "args": {"root": name}} for name in ("photos", "odd")},
         "problems": {"type": "Jsonl", "args": {"path": "problems.jsonl"}},
+        "endless": user("Counting", length=10**12),
         "counting": user("Counting", length=9),
     }
     loaders = {
@@ -152,6 +154,13 @@ def test_a_dataset_is_shown_by_itself_whatever_its_sizes_or_kind(gallery):
     assert [texts(row["result"])["0"] for row in rows] == ["4", "5", "6", "7"]
     for path, status in (("photos/pictures/3?limit=5", 404), ("floats/pictures/0?limit=65", 422)):
         assert gallery.request("GET", f"/loaders/{path}").status_code == status
+
+
+def test_abandoned_requests_do_not_hold_up_later_ones(gallery):
+    for _ in range(3):
+        with pytest.raises(httpx.ReadTimeout):
+            httpx.get(f"{gallery.url}/loaders/endless/pictures/{10**10}?batch_size=2", timeout=0.3)
+    assert gallery.get("/loaders/floats/pictures/0")["size"] == 3
 
 
 def test_names_that_are_not_unicode_are_escaped(gallery):
