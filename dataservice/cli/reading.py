@@ -139,10 +139,9 @@ async def check(service: Service, name: str, limit: int | None, advance: Advance
     spec = service.catalog.loader(name).spec.model_copy(update=_ONE_BY_ONE)
     try:
         dataset, done = await opened(service, spec.dataset, advance), 0
-    except DataServiceError as error:
-        if "file" not in error.details:  # A mistake in the config, rather than in the data.
-            raise
-        return {"name": name, "dataset": spec.dataset, "samples": 0, "bad": [{"index": None, **error.to_json()}]}
+    except DataServiceError as error:  # It may be a damaged list or shard, and the other datasets are still to be read.
+        failure = {"index": None, "file": None, **scrubbed(error.to_json())}
+        return {"name": name, "dataset": spec.dataset, "samples": 0, "bad": [failure]}
     total = min(filter(None, (dataset.length, limit)), default=dataset.length)
     recipe = await service.catalog.recipe(StreamRequest(loader=name, finish="client"), LoaderEntry(spec, True))
 
