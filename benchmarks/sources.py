@@ -27,6 +27,7 @@ WORKERS = 2
 PHOTOS = 3000
 TOKENS = 1024
 DELAY = 0.030
+RUNS = 2  # A first epoch is the best of so many, each from nothing.
 AUGMENT = [
     {"type": "RandomResizedCrop", "args": {"size": 224}},
     {"type": "RandomHorizontalFlip"},
@@ -130,6 +131,8 @@ def every_source(folder, count):
 
 def peer_rate(python, name, folder):
     offline = {"HF_HOME": str(folder / "hf"), "HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+    shutil.rmtree(folder / "hf", ignore_errors=True)
+    os.sync()
     command = [python, __file__, "--peer", name, str(folder)]
     done = subprocess.run(command, env=os.environ | offline, capture_output=True, text=True, timeout=120)
     if done.returncode:
@@ -186,19 +189,26 @@ def photographs(work, options):
     write(work / "warm", dict(list(loose.items())[:256]))
     write(work, packed(images))
 
-    def measure(name, kind, env=None, **args):
+    def measure_once(name, kind, env=None, **args):
         flags = f"--data-root={work}", "--data-root=s3://data"
-        with Server(work / "servers" / name, None, *flags, workers=WORKERS, env=env) as server:
+        shutil.rmtree(work / "server", ignore_errors=True)
+        os.sync()
+        with Server(work / "server", None, *flags, workers=WORKERS, env=env) as server:
             warm = register(server, "warm", "ImageFolder", root=str(work / "warm"))
             with server.client(warm, batch_size=64, transforms=AUGMENT) as loader:
                 list(loader)
             return first_epoch(server, name, kind, **args)
 
+    def measure(*arguments, **args):
+        return max(measure_once(*arguments, **args) for _ in range(RUNS))
+
     def rows():
         for kind, peer, path in (("Parquet", "datasets", "images.parquet"), ("WebDataset", "webdataset", "*.tar")):
             if options.peer_python:
                 ours = measure(kind, kind, path=str(work / path))
-                yield compared(kind, ours, peer, peer_rate(options.peer_python, peer, work), "1×")
+                yield compared(
+                    kind, ours, peer, max(peer_rate(options.peer_python, peer, work) for _ in range(RUNS)), "1×"
+                )
         if not shutil.which("weed"):
             return
         (work / "seaweed").mkdir()
@@ -209,7 +219,6 @@ def photographs(work, options):
             env = s3_environment(f"http://127.0.0.1:{listener.getsockname()[1]}")
         try:
             url = seaweed.put("loose", loose)
-            os.sync()
             local = measure("disk", "ImageFolder", root=str(work / "loose"))
             remote = measure("s3", "ImageFolder", env, root=url)
             yield compared("ImageFolder on S3, 30 ms added", remote, "local disk", local, "0.7×")

@@ -103,10 +103,11 @@ class Column:
     def take(self, rows: Indices) -> Array:
         values = self._index[self._values]
         if self.kind == "number":
-            return np.asarray(values[rows])
+            return values.take(rows)
         cells = self._index[_CELLS]
         windows: Array = np.ndarray((len(cells) - self._width + 1, self._width), np.uint8, cells, strides=(1, 1))
-        return np.ascontiguousarray(windows[values[rows, 0]]).view(self._dtype)
+        taken: Array = np.ascontiguousarray(windows[values[rows, 0]]).view(self._dtype)
+        return taken
 
     def labels(self) -> Array | None:
         values = self._index[self._values]

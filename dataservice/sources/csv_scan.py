@@ -65,7 +65,8 @@ class CsvScan:
                 yield number, lines, {name: columns.get(name) or [""] * len(lines) for name in self._names}
 
     def _types(self) -> dict[str, tuple[CellType, str]]:
-        guesses = {name: Guess() for name in self._names if name not in self._given and name != self.image}
+        given: dict[str, CellType] = {**self._given, **({self.image: "text"} if self.image else {})}
+        guesses = {name: Guess() for name in self._names if given.get(name, "float") == "float"}
         empty = set(self._files[0].unnamed)
         for _, _, columns in self._chunks():
             for name, guess in guesses.items():
@@ -74,13 +75,15 @@ class CsvScan:
         types: dict[str, tuple[CellType, str]] = {}
         for name in self._names:
             if name not in guesses:
-                types[name] = (self._given.get(name, "text"), self._decimal or ".")
+                types[name] = (given[name], ".")
             elif name not in empty:
                 try:
                     types[name] = guesses[name].decide(self._decimal, commas_likely=self._files[0].delimiter == ";")
                 except ValueError as error:
                     raise self._fault(name, lambda cell: "," in cell or "." in cell, str(error)) from None
-                if types[name][0] == "text" and guesses[name].is_mostly_numbers:
+                if name in given:
+                    types[name] = ("float", types[name][1])
+                elif types[name][0] == "text" and guesses[name].is_mostly_numbers:
                     cause = "most of the column is numbers; correct it, or set types, or skip_lines if it is a heading"
                     raise self._fault(name, is_odd, cause)
         return types

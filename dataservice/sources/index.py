@@ -27,6 +27,7 @@ from dataservice_client.errors import DatasetChanged, StorageError
 from dataservice_client.wire import Array
 
 FORMAT = 1
+"""Raise it when the layout changes, and also when any source would build another index from the same files."""
 
 _MAGIC = b"DSINDEX%c" % FORMAT
 _TRAILER = struct.Struct("<QQQ8s")  # Length of the table, its checksum, the checksum of the arrays, magic.

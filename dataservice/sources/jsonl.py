@@ -77,8 +77,7 @@ class Jsonl(Source):
         return sample
 
     def prefetch(self, indices: Indices) -> None:
-        if self._shards.remote:
-            self._shards.prefetch(map(self._part, indices.tolist()))
+        self._shards.prefetch(map(self._part, indices.tolist()))
         if self._images:
             self._images.prefetch(indices)
 

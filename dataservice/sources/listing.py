@@ -152,10 +152,15 @@ class FileTable:
     def __init__(self, storage: Storage, index: Index, listing: Listing, table: str = "files") -> None:
         self.storage, self._index, self._table = storage, index, table
         self._root, self._length = listing.root, len(listing)
-        self.remote = is_url(listing.root) or b"://" in listing.names
+        self._remote = is_url(listing.root) or b"://" in listing.names
 
     def __len__(self) -> int:
         return self._length
+
+    @property
+    def is_slow(self) -> bool:
+        """Whether reads wait, for a network or a disk, so that prefetching pays."""
+        return self._remote or self.storage.is_cold
 
     def name(self, row: int) -> str:
         return os.fsdecode(self._index.record(self._table, row)[:-1])
@@ -168,7 +173,7 @@ class FileTable:
         return self.storage.read(self[row])
 
     def prefetch(self, rows: Indices) -> None:
-        if self.remote:
+        if self.is_slow:
             self.storage.prefetch((file, 0, file.size) for file in map(self.__getitem__, rows.tolist()))
 
 

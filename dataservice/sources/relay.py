@@ -32,7 +32,7 @@ class Relay(Buckets):
         return bytes(self._call("fetch", file, start, length))
 
     def objects(self, url: str) -> Iterator[File]:
-        return iter(self._call("objects", url))
+        yield from self._call("objects", url)
 
     def folders(self, url: str) -> list[str]:
         return list(self._call("folders", url))

@@ -16,7 +16,7 @@ from dataservice.sources.relay import Relay
 from dataservice.sources.web import Web
 from dataservice_client.errors import ConfigError
 
-_THREADS = 48
+_THREADS = 64
 _AHEAD_BYTES = 128 << 20
 _AHEAD_CALLS = 8  # What no read has claimed after so many more calls of `prefetch` is dropped.
 _LISTED_FROM_FILES = 32

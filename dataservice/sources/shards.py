@@ -17,7 +17,6 @@ IN_PLACE = -1
 class Shards:
     def __init__(self, storage: Storage, index: Index, inputs: Listing) -> None:
         self._index, self._files = index, FileTable(storage, index, inputs)
-        self.remote = self._files.remote
 
     @staticmethod
     def save(writer: IndexWriter, inputs: Listing, copies: list[int], ends: list[int]) -> None:
@@ -40,7 +39,8 @@ class Shards:
         return self._index[COPIES][copy + start : copy + start + length].tobytes()
 
     def prefetch(self, parts: Iterable[tuple[int, int, int]]) -> None:
-        if self.remote:
+        """`parts` should be lazy: it is not consumed while reads are quick."""
+        if self._files.is_slow:
             copies = self._index["shards.copies"]
             self._files.storage.prefetch(
                 (self._files[shard], start, length) for shard, start, length in parts if copies[shard] == IN_PLACE

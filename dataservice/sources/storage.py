@@ -5,11 +5,13 @@ import errno
 import os
 import stat
 import sys
+import time
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any, BinaryIO
 
 from dataservice.config.context import Context, is_url
 from dataservice.sources.file import MISSING, File, Span
+from dataservice.sources.read_ahead import ReadAhead
 from dataservice_client.errors import ConfigError, DecodeError, StorageError
 
 if TYPE_CHECKING:
@@ -25,6 +27,7 @@ class Storage:
     def __init__(self, context: Context) -> None:
         self.context = Context(context.state_dir, context.base, context.trusted, context.roots, context.private)
         self._allowed: set[str] = set()
+        self._read_ahead = ReadAhead()
         self._remote: tuple[int, Remote] | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -78,9 +81,11 @@ class Storage:
         if is_url(file.path):
             self.allow(file.path)
             return self.remote.read((file, start, length))
+        began = time.perf_counter()
         descriptor = self.descriptor(file)
         try:
             data = os.pread(descriptor, length, start)
+            self._read_ahead.note(time.perf_counter() - began, length)
         except OSError as error:
             self.check(file, descriptor)
             raise StorageError(f"cannot read {file.path}: {error.strerror}", file=file.path) from error
@@ -93,13 +98,23 @@ class Storage:
             raise file.changed()
         return data
 
+    @property
+    def is_cold(self) -> bool:
+        """Whether local reads have lately waited for the disk, so that `prefetch` is worth calling for them."""
+        return self._read_ahead.credit > 0
+
     def prefetch(self, spans: Iterable[Span]) -> None:
-        """Start to fetch the spans that lie in object storage, which `read` will be asked for in the same terms."""
-        wanted = [span for span in spans if is_url(span[0].path) and 0 < span[2] <= _LARGEST_READ]
-        for file, _, _ in wanted:
+        """Start to fetch spans that `read` will be asked for in the same terms."""
+        remote, local = list[Span](), list[Span]()
+        for span in spans:
+            if 0 < span[2] <= _LARGEST_READ:
+                (remote if is_url(span[0].path) else local).append(span)
+        for file, _, _ in remote:
             self.allow(file.path)
-        if wanted:
-            self.remote.prefetch(wanted)
+        if remote:
+            self.remote.prefetch(remote)
+        if local and self.is_cold:
+            self._read_ahead.announce(local, self.descriptor)
 
     @contextlib.contextmanager
     def open(self, file: File) -> Iterator[BinaryIO]:

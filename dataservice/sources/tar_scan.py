@@ -1,5 +1,6 @@
 """Finds the members of a tar file, and refuses one that is damaged or cut short."""
 
+import errno
 import tarfile
 from collections.abc import Callable, Iterator
 from typing import Any, BinaryIO, NamedTuple, Self
@@ -78,4 +79,6 @@ def members(path: str, stream: BinaryIO, copy: Callable[[bytes], Any] | None) ->
     except ConfigError:
         raise
     except (tarfile.TarError, ValueError, IndexError, OverflowError, MemoryError, RecursionError, OSError) as error:
+        if isinstance(error, OSError) and error.errno != errno.EINVAL:  # That one is a seek to an absurd offset.
+            raise
         raise ConfigError(f"{path} is not a tar file, or is damaged or cut short: {error}", file=path) from error

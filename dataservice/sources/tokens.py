@@ -106,7 +106,7 @@ class Tokens(Source):
     def prefetch(self, indices: Indices) -> None:
         if self._rows is not None:
             self._rows.prefetch(indices)
-        elif self._files.remote:
+        elif self._files.is_slow:
             self._files.storage.prefetch(map(self._span, indices.tolist()))
 
     def locate(self, index: int) -> str:

@@ -111,12 +111,11 @@ class WebDataset(Source):
         return {"label": self._index["labels"][indices]} if self._plain and self._labelled and not self._keyed else None
 
     def prefetch(self, indices: Indices) -> None:
-        if self._shards.remote:
-            self._shards.prefetch(
-                (self._shards.holding(index), start, length)
-                for index in indices.tolist()
-                for start, length, _ in self._parts(index)
-            )
+        self._shards.prefetch(
+            (self._shards.holding(index), start, length)
+            for index in indices.tolist()
+            for start, length, _ in self._parts(index)
+        )
 
     def locate(self, index: int) -> str:
         return f"{self._shards.path(self._shards.holding(index))}, member {self._key(index)}"

@@ -71,17 +71,23 @@ class Seaweed:
             retry_config={"max_retries": 0},
         )
         deadline = time.monotonic() + 90
-        while not self._takes_objects(ports["filer.port"]):
+        while not self._takes_objects():
             if self.process.poll() is not None or time.monotonic() > deadline:
                 self.stop()
                 raise RuntimeError(f"SeaweedFS did not start:\n{(folder / 'log').read_text()[-3000:]}")
             time.sleep(0.1)
 
-    def _takes_objects(self, filer_port):
+    def _takes_objects(self):
         from obstore.exceptions import BaseError
 
         try:
-            httpx.post(f"http://127.0.0.1:{filer_port}/buckets/data/", trust_env=False)
+            # A write that comes before the volume server has joined stalls the next for many seconds.
+            if (
+                "Url"
+                not in httpx.get(f"http://127.0.0.1:{self._ports['master.port']}/dir/status", trust_env=False).text
+            ):
+                return False
+            httpx.post(f"http://127.0.0.1:{self._ports['filer.port']}/buckets/data/", trust_env=False)
             self.store.put("ready", b"yes")
         except (httpx.HTTPError, BaseError, OSError):
             return False

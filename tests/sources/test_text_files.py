@@ -172,6 +172,7 @@ def test_arguments_settle_what_a_table_leaves_open(read):
     assert read("Csv", "1,2\n3,4\n", names=["a", "b"], types={"b": "text"}) == [{"a": 1, "b": "2"}, {"a": 3, "b": "4"}]
     assert read("Csv", "0,1\n3,4\n", header=True, columns=["1"]) == [{"1": 4}]
     assert [read("Csv", "a;b\nx;1,234\n", decimal=mark)[0]["b"] for mark in ",."] == [1.234, 1234]
+    assert read("Csv", "a;b\n1;2,5\n", types={"a": "float", "b": "float"}) == [{"a": 1.0, "b": 2.5}]
     assert read("Csv", "Made by, me\na,b\n1,2\n", skip_lines=1) == [{"a": 1, "b": 2}]
     with pytest.raises(ConfigError, match=r"line 3: .*'x'.* int"):
         read("Csv", "a,b\n1,1\nx,2\n", types={"a": "int"})
