@@ -136,7 +136,7 @@ class Pool:
         missing = set(range(self.size + self._stand_ins)) - {each.number for each in self.members if each.available}
         for number in sorted(missing)[:4] if not self._closed else ():
             try:
-                self.members.append(Member(self, number))
+                self.members.insert(0, Member(self, number))  # First, so that a task to redo gets a fresh worker.
             except OSError as error:  # The next tick tries again.
                 log.error("cannot start a worker", extra={"pool": self.name, "cause": str(error)})
                 return

@@ -19,7 +19,7 @@ from typing import Any
 from dataservice.config.context import progress
 from dataservice.engine.budget import tune_malloc
 from dataservice.engine.recipe import Made
-from dataservice.engine.rows import Watch
+from dataservice.engine.rows import NO_SAMPLE, Watch
 from dataservice.engine.worker import Worker
 from dataservice_client.errors import DataServiceError, LimitExceeded, WorkerError
 
@@ -71,7 +71,7 @@ class WorkerProcess(Worker):
         if self._cache.on_disk:
             with contextlib.suppress(OSError):  # Its predecessor may have died of a file that was cut short.
                 self._cache.repair()
-        self._sock = sock
+        self._sock, self._has_made = sock, False
         self._poll = select.poll()
         self._poll.register(sock, select.POLLIN)
         self._next: deque[tuple[Any, ...]] = deque()
@@ -85,15 +85,16 @@ class WorkerProcess(Worker):
         if lesson:
             self.learn(key, pickle.loads(lesson[0]), lesson[1])
         # Memory may have run out through what this process has gathered, so a fresh one has a try first.
-        first_try = method == "make" and not keywords
+        worn = method == "make" and self._has_made
+        self._has_made |= method == "make"
         try:
             result = getattr(self, method)(key, *args, **keywords)
         except (MemoryError, OSError) as error:
-            if first_try and getattr(error, "errno", errno.ENOMEM) == errno.ENOMEM:
-                os._exit(errno.ENOMEM)
+            if worn and getattr(error, "errno", errno.ENOMEM) == errno.ENOMEM:
+                _make_way()
             raise
-        if first_try and isinstance(result, Made) and result.error and "MemoryError" in result.error["detail"]:
-            os._exit(errno.ENOMEM)
+        if worn and isinstance(result, Made) and result.error and "MemoryError" in result.error["detail"]:
+            _make_way()
         return result
 
     def _exactly(self, size: int) -> bytearray:
@@ -119,6 +120,11 @@ class WorkerProcess(Worker):
 
     def imported_torch(self, torch: Any) -> None:
         torch.set_num_threads(1)
+
+
+def _make_way() -> None:
+    Watch.cell[0] = NO_SAMPLE  # The sample is not to blame.
+    os._exit(errno.ENOMEM)
 
 
 def _tune() -> None:
