@@ -232,6 +232,8 @@ class DataLoader(DataLoaderClient):
         request = {**request, "loader": ""}
         if not self._persistent:
             self._refresh()
+        if request["epochs"] != 0:
+            self._place.check_same_order(lambda: self._job().outline.facts)
         if not self.num_workers or request["epochs"] == 0:
             dial = functools.partial(InlineConnection, self._definition, self._node_cache())
             return InlineEpoch(dial, request, delivery, self.stats)

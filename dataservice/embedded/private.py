@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import logging
 import multiprocessing.reduction
 import multiprocessing.util
 import os
@@ -50,6 +51,8 @@ def _received(definition: Definition, pool: PoolSpec, sent: tuple[Any, bool, boo
 
 def _run(settings: Settings, control: socket.socket, parent: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    log = logging.getLogger("dataservice")
+    log.setLevel(log.level or logging.WARNING)  # A script that logs its own progress does not want a server's.
     engine = Engine(settings.cache.file, settings.slot_bytes)
     asyncio.SelectorEventLoop().run_until_complete(_serve(engine, settings, control, parent))
 

@@ -4,6 +4,8 @@ import operator
 import os
 import re
 import sys
+from collections.abc import Callable, Mapping
+from typing import Any
 
 from .errors import ConfigError
 
@@ -16,15 +18,21 @@ _LAUNCHERS = (
     ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_STEP_TASKS_PER_NODE"),
 )
 _USUAL_NODE = 8
+_orders: dict[str, list[str]] = {}
+"""For each fingerprint, the orders in which this process has read it."""
 
 
 def _launcher() -> tuple[str, str, str] | None:
     return next((names for names in _LAUNCHERS if os.environ.get(names[0]) and os.environ.get(names[1])), None)
 
 
-def _discover() -> tuple[int, int]:
+def _torch_distributed() -> Any:
     distributed = sys.modules.get("torch.distributed")
-    if distributed and distributed.is_available() and distributed.is_initialized():
+    return distributed if distributed and distributed.is_available() and distributed.is_initialized() else None
+
+
+def _discover() -> tuple[int, int]:
+    if distributed := _torch_distributed():
         return distributed.get_rank(), distributed.get_world_size()
     if not (names := _launcher()):
         return 0, 1
@@ -69,6 +77,29 @@ class Place:
             return False
         self._found = resolve(self._rank, self._world_size)
         return self._found != (0, 1)
+
+    def check_same_order(self, known: Callable[[], Mapping[str, Any]]) -> None:
+        """Refuse an order that differs from another rank's, as with `seed + rank`: their shares would overlap.
+
+        The first rank to arrive leaves its order in torch's store, so no rank waits for another.
+        """
+        distributed = _torch_distributed()
+        if not distributed or self._rank is not None or self.found[1] == 1:
+            return
+        facts = known()
+        orders = _orders.setdefault(facts["fingerprint"], [])
+        if facts["world_size"] == 1 or facts["sharded"] or facts["order"] in orders:
+            return
+        key = f"dataservice/{facts['fingerprint']}/{len(orders)}"
+        if (
+            distributed.distributed_c10d._get_default_store().compare_set(key, "", facts["order"]).decode()
+            != facts["order"]
+        ):
+            raise ConfigError(
+                f"rank {self.found[0]} would read {facts['dataset']!r} in another order than its peers, and their "
+                "shares would overlap; give all ranks the same seed, generator and sampler, or set distributed=False"
+            )
+        orders.append(facts["order"])
 
 
 def local_world_size() -> int:
