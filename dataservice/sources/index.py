@@ -90,7 +90,8 @@ class IndexWriter:
         )
         self._file.flush()
         os.utime(self._file.fileno(), (sealed, sealed))
-        os.fsync(self._file.fileno())
+        if self._size > _ALWAYS_CHECKED_BYTES:  # The checksum shows what a power cut did to a smaller one.
+            os.fsync(self._file.fileno())
 
 
 class _Mapping:

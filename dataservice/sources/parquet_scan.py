@@ -4,6 +4,7 @@ import contextlib
 import json
 import marshal
 from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -40,11 +41,14 @@ class ParquetScan:
         self._plan()
         for number, file in enumerate(self._files):
             done, before = 0, table.size
-            with self._open(file) as parquet:
+            with self._open(file) as parquet, ThreadPoolExecutor(1) as decoder:
                 meta = parquet.metadata
                 size = sum(meta.row_group(group).total_byte_size for group in range(meta.num_row_groups))
                 rows = min(_BATCH_ROWS, max(1, _BATCH_BYTES * meta.num_rows // max(1, size)))
-                for batch in parquet.iter_batches(rows, columns=self._schema.names, use_threads=False):
+                batches = parquet.iter_batches(rows, columns=self._schema.names, use_threads=False)
+                coming: Future[Any] = decoder.submit(next, batches, None)
+                while (batch := coming.result()) is not None:
+                    coming = decoder.submit(next, batches, None)  # Decoded while this one is written.
                     if batch.num_rows:
                         batch.validate(full=True)
                         paths = self._write(table, batch)

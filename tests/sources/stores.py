@@ -33,7 +33,7 @@ def _free_ports(count):
 
 
 class Seaweed:
-    """A real S3 server with one bucket, `data`."""
+    """A real S3 server with one bucket, `data`. It holds back its first real write until it has run for 15 s."""
 
     def __init__(self, folder, program="weed"):
         from obstore.store import S3Store
@@ -81,12 +81,6 @@ class Seaweed:
         from obstore.exceptions import BaseError
 
         try:
-            # A write that comes before the volume server has joined stalls the next for many seconds.
-            if (
-                "Url"
-                not in httpx.get(f"http://127.0.0.1:{self._ports['master.port']}/dir/status", trust_env=False).text
-            ):
-                return False
             httpx.post(f"http://127.0.0.1:{self._ports['filer.port']}/buckets/data/", trust_env=False)
             self.store.put("ready", b"yes")
         except (httpx.HTTPError, BaseError, OSError):
