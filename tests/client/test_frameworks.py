@@ -125,6 +125,14 @@ def test_the_receiving_buffers_are_pinned():
 
 
 @needs_gpu
+@pytest.mark.parametrize("array", [np.array(2.5), np.zeros((0, 3), np.int16), np.eye(3, dtype=bool), np.arange(9.0)])
+def test_pinned_tensors_keep_their_shape_and_values(array):
+    tensor = delivery("torch", None, pin_memory=True).prepare(array, [])
+    assert tensor.is_pinned() or not array.size
+    torch.testing.assert_close(tensor, torch.from_numpy(array))
+
+
+@needs_gpu
 @pytest.mark.parametrize("workers", [0, 1])
 def test_dataloader_pins_or_moves_a_collate_functions_objects(workers):
     def collate(samples):

@@ -2,7 +2,7 @@
 
 import importlib
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, MutableMapping
 from typing import Any
 
 import numpy as np
@@ -95,13 +95,18 @@ class _Pinned(_Torch):
         self._index = torch.cuda.current_device()
 
     def prepare(self, batch: Any, steps: list[Step]) -> Any:
-        self._torch.cuda.set_device(self._index)  # Or this thread would open a context on GPU 0.
-        return super().prepare(batch, steps)
+        with self._torch.cuda.device(self._index):  # Or this thread would open a context on GPU 0.
+            return super().prepare(batch, steps)
 
     def tensor(self, array: Array) -> Any:
-        return super().tensor(array).pin_memory()
+        # Copied by NumPy: `Tensor.pin_memory` would start a thread on every core.
+        raw = self._torch.empty(array.nbytes, dtype=self._torch.uint8, device="cpu", pin_memory=True)
+        raw.numpy()[:] = array.reshape(-1).view(np.uint8)
+        return raw.view(super().tensor(array).dtype).view(array.shape)
 
     def placed(self, value: Any) -> Any:
+        if isinstance(value, MutableMapping) and not hasattr(type(value), "pin_memory"):
+            value.update({key: _map_leaves(self.placed, item) for key, item in value.items()})
         return _called(value, "pin_memory")
 
 
@@ -127,7 +132,8 @@ class _Cuda(_Torch):
         cuda = self._torch.cuda
         with cuda.device(self._device), cuda.stream(self._stream):
             try:
-                return finish(_map_leaves(self._convert, batch), steps)
+                moved = _map_leaves(self._convert, batch)  # Named, so that it is not freed before the wait below.
+                return finish(moved, steps)
             finally:
                 # The pinned buffer goes back to the pool when `batch` does. A stream's own wait would spin on a core.
                 done = cuda.Event(blocking=True)

@@ -1,17 +1,43 @@
-"""Hugging Face's Trainer, with a loader in the place of each dataset.
+"""Adapters for training frameworks: Hugging Face's `Trainer`, and `OneBehind` for Lightning.
 
 `Trainer` is made on first use, so that importing this module does not import transformers.
 """
 
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from .errors import ConfigError, StateMismatch
 from .loader import BaseLoader
 
 _SAVED_AS = "DataPosition"
+
+
+class OneBehind:
+    """Wraps a loader for a consumer that fetches one batch ahead, as Lightning does when there is no length.
+
+    Its state leaves out the last batch fetched. It has no length of its own, so Lightning always does fetch ahead.
+    """
+
+    def __init__(self, loader: BaseLoader) -> None:
+        self.loader = loader
+        self._trained: dict[str, Any] | None = None
+
+    def __iter__(self) -> Iterator[Any]:
+        self._trained = self.loader.state_dict()
+        for batch in self.loader:
+            fetched = self.loader.info
+            yield batch
+            self._trained = fetched.state
+        self._trained = None
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._trained or self.loader.state_dict()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.loader.load_state_dict(state)
+        self._trained = None
 
 
 class _Batches:
