@@ -21,6 +21,7 @@ from benchmarks import loads
 from tests.batches import write_photos
 from tests.reliability import chaos as storms
 from tests.reliability.fuzzing import fuzz as schemathesis
+from tests.reliability.fuzzing import odd_components
 from tests.reliability.rigs import MIB, TRANSPORTS, family, file_bytes, own_bytes
 from tests.servers import Server, eventually
 
@@ -60,7 +61,9 @@ def streams(folder, options):
             f"{memory // 4} MiB of batches, {max(cache)} of {memory * 3 // 4} MiB of cache, "
             f"{max(own)} MiB in the processes"
         )
-        yield f"256 streams, `--memory {memory}MiB`", found, max(held) == 256 and max(batches) <= memory // 4
+        # The smaller budget cannot hold one batch for each, so there the streams take turns.
+        kept = max(batches) <= memory // 4 and (max(held) == 256 or memory == 256)
+        yield f"256 streams, `--memory {memory}MiB`", found, kept
 
 
 def soak(folder, options):
@@ -160,6 +163,12 @@ def fuzz(folder, options):
         print(finished.stdout, log, file=sys.stderr)
     count = re.search(r"(\d+) generated", finished.stdout)
     yield "schemathesis", f"{count[1] if count else 0} requests, {'no' if sound else 'some'} 5xx", sound
+    write_photos(folder / "ten", 10)
+    with Server(folder / "odd", storms.config(folder / "ten")) as server:
+        failures = odd_components(server, 4000, options.seed)
+    for failure in failures:
+        print(*failure, file=sys.stderr)
+    yield "Components with odd arguments", f"4,000 specs, {len(failures) or 'no'} 5xx", not failures
 
 
 def main():

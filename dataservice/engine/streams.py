@@ -114,8 +114,13 @@ class Streams:
             self._waiting.pop(stream, None)
             self._unsized[stream] = None
             return False
+        # Part of the budget is shared out to none, so that a newcomer need not wait for another to be cut.
+        tasks, share = stream.tasks, self.slots.budget * 7 // 8 // len(self.open)
+        if 2 * size > share and tasks.pieces_per_task > 1:
+            tasks.pieces_per_task = max(1, tasks.pieces_per_task * share // (2 * size))
+            size = tasks.task_bytes
         if held := stream.held_bytes:
-            return not self._waiting and held + size <= self.slots.budget // len(self.open) and self.slots.fits(size)
+            return not self._waiting and held + size <= share and self.slots.fits(size)
         if self.slots.fits(size) and next(iter(self._waiting), stream) is stream:
             self._waiting.pop(stream, None)
             return True

@@ -28,7 +28,7 @@ from dataservice.server.catalog_routes import LoaderName
 from dataservice.server.pictures import Legend, draw
 from dataservice.server.replies import BatchPreview, PreviewRow, Problem, View
 from dataservice.server.service import Served, Service
-from dataservice.server.stream_routes import _until_disconnect
+from dataservice.server.stream_routes import until_disconnect
 from dataservice.server.unbatching import row_of
 from dataservice.sources.user import UserSource
 from dataservice_client import frames, wire
@@ -173,7 +173,7 @@ async def get_pictures(
         drawn.append(await preview(service, name, step, selection))
 
     # The page drops its request at each click, and a far step of an iterable dataset may take for ever.
-    await _until_disconnect(work(), request.receive)
+    await until_disconnect(work(), request.receive)
     if not drawn:
         raise ClientDisconnect
     return drawn[0]

@@ -27,7 +27,7 @@ _PIECE = 1 << 20
 _ENDLESS = str((1 << 53) - 1).encode()
 
 
-async def _until_disconnect(work: Coroutine[Any, Any, None], receive: Receive) -> None:
+async def until_disconnect(work: Coroutine[Any, Any, None], receive: Receive) -> None:
     """Do `work`, but stop when the client goes: uvicorn's `send` would go on returning as if all were well."""
 
     async def listen() -> None:
@@ -68,7 +68,7 @@ class _StreamResponse(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         with self._session as session:
             session.hang_up, session.backlog = scope[LINK].hang_up, scope[LINK].backlog
-            await _until_disconnect(self._respond(scope, receive, send), receive)
+            await until_disconnect(self._respond(scope, receive, send), receive)
 
     async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
         session = self._session
@@ -158,7 +158,7 @@ async def stream_over_websocket(socket: WebSocket, service: Served) -> None:
         else:
             with service.session(request, "websocket") as session:
                 session.hang_up, session.backlog = socket.scope[LINK].hang_up, socket.scope[LINK].backlog
-                await _until_disconnect(_send_copies(service.engine, session, socket.send_bytes), socket.receive)
+                await until_disconnect(_send_copies(service.engine, session, socket.send_bytes), socket.receive)
         await socket.close()
 
 

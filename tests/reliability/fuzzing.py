@@ -1,9 +1,16 @@
-"""Runs schemathesis over a server's own OpenAPI spec."""
+"""Sends a server requests made from its OpenAPI spec, and from the signatures of its components."""
 
+import json
+import pkgutil
+import random
 import subprocess
 import sys
 from pathlib import Path
 
+import httpx
+
+from dataservice.config.builtin import BUILTIN
+from dataservice.config.registry import parameters
 from tests.servers import Server
 
 # A valid PATCH may ask for 1,024 workers, so it goes to a pool that nothing uses, and is kept small.
@@ -36,3 +43,75 @@ def fuzz(folder, examples, seed, phases):
         command += ["--generation-database=none", "--suppress-health-check=all"]
         env = {**server.env, "SCHEMATHESIS_HOOKS": "hooks"}
         return subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True), server.log
+
+
+_USUAL = [
+    1,
+    2,
+    8,
+    0.5,
+    True,
+    None,
+    [8, 8],
+    [0.1, 0.9],
+    [0.5] * 3,
+    "label",
+    "image",
+    ["label"],
+    [0, 1, 2],
+    "photos",
+    ["photos"],
+]
+_ODD = [
+    0,
+    -1,
+    2**31,
+    2**63,
+    2**70,
+    1e-320,
+    1e308,
+    float("nan"),
+    "",
+    "\ud800",
+    "{0}",
+    [],
+    {},
+    [[]],
+    [0, 0],
+    [2, 1],
+    [-5, 300],
+]
+_ODD += [[1e308] * 2, [2**62], [None], {"type": "RandomSampler"}, [{"type": "ToTensor"}], [1] * 4, 300, 1000]
+
+
+def odd_components(server, count, seed):
+    """Return the replies of 500 and above to built-in components with odd arguments, which the spec cannot suggest.
+
+    The server needs a small dataset `photos`.
+    """
+    draw, failures = random.Random(seed), []
+
+    def component(kind):
+        name = draw.choice(sorted(BUILTIN[kind]))
+        known = parameters(pkgutil.resolve_name(BUILTIN[kind][name]))
+        chosen = [key for key, (each, _) in known.items() if each.default is each.empty or draw.random() < 0.25]
+        return {"type": name, "args": {key: draw.choice(draw.choice([_USUAL, _USUAL, _ODD])) for key in chosen}}
+
+    with httpx.Client(base_url=server.url, timeout=120) as client:
+        for _ in range(count):
+            kind = draw.choice(["transform"] * 4 + ["sampler", "sampler", "collate_fn", "batch_transform", "dataset"])
+            options = {"batch_size": 2, "transforms": [{"type": "Resize", "args": {"size": [16, 16]}}]}
+            if kind == "dataset":
+                method, path, body = "PUT", "/datasets/odd", component(kind)
+            else:
+                method, path, body = "PUT", "/loaders/odd", {"dataset": "photos", **options}
+                if kind.endswith("transform"):
+                    body[f"{kind}s"] = [*body.get(f"{kind}s", []), component(kind)]
+                else:
+                    body[kind] = component(kind)
+            reply = client.request(method, path, content=json.dumps(body))
+            if reply.is_success:
+                reply = client.get(f"{path}/{'samples' if kind == 'dataset' else 'batches'}/0")
+            if reply.status_code >= 500:
+                failures.append((body, reply.text))
+    return failures

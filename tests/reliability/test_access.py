@@ -12,6 +12,8 @@ from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect
 
 from dataservice.config.context import Context
+from dataservice.server.service import Service
+from dataservice.server.settings import Settings
 from dataservice_client import (
     AccessDenied,
     ConfigError,
@@ -219,10 +221,10 @@ def test_a_root_above_everything_still_hides_the_servers_environment(tmp_path):
         context.resolve("/proc/self/environ")
 
 
-def test_a_root_inside_the_state_directory_is_refused_at_the_start(serve, tmp_path):
+def test_a_root_inside_the_state_directory_is_refused_at_the_start(tmp_path):
     (tmp_path / ".state" / "data").mkdir(parents=True)
-    with pytest.raises(RuntimeError, match="lies in --state-dir"):
-        serve(None, "--data-root", tmp_path / ".state" / "data")
+    with pytest.raises(ConfigError, match="lies in --state-dir"):
+        Service(Settings(state_dir=tmp_path / ".state", data_roots=(str(tmp_path / ".state" / "data"),)))
 
 
 @every_transport

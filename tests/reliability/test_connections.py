@@ -110,6 +110,21 @@ def test_trainers_that_are_suspended_for_longer_than_their_timeout_just_continue
             trainer.wait()
 
 
+def test_time_that_a_waiting_trainer_spends_suspended_is_no_timeout(rig, trap):
+    trap.arm(rig)
+    script = "import sys, dataservice_client as c\n"
+    script += "print(len(list(c.DataLoaderClient(sys.argv[1], 'trap', timeout=2, seed=2))))"
+    with subprocess.Popen([sys.executable, "-c", script, rig.url], stdout=subprocess.PIPE) as trainer:
+        try:
+            trap.caught()
+            trainer.send_signal(signal.SIGSTOP)
+            time.sleep(2.1)
+        finally:
+            trainer.send_signal(signal.SIGCONT)
+        trap.release()
+        assert trainer.communicate()[0] == b"40\n"
+
+
 def test_streams_whose_clients_vanish_leave_nothing_behind(rig):
     eventually(lambda: not rig.get("/streams"))
     for transport in TRANSPORTS:
@@ -121,7 +136,7 @@ def test_streams_whose_clients_vanish_leave_nothing_behind(rig):
         assert len(next(iter(whole_budget))) == 80
 
 
-def test_a_restart_continues_unchanged_streams_and_names_what_changed_in_the_others(serve_code, tmp_path):
+def test_a_restart_continues_unchanged_streams_and_names_what_changed_in_the_others(serve_code, tmp_path, monkeypatch):
     files = write_photos(tmp_path / "photos", 30)
     large = [{"type": "Resize", "args": {"size": [512, 512]}}]
 
@@ -142,6 +157,9 @@ def test_a_restart_continues_unchanged_streams_and_names_what_changed_in_the_oth
     steady = [iter(server.client("rows", transport=transport, prefetch=1)) for transport in TRANSPORTS]
     changed = {name: iter(server.client(name, prefetch=1)) for name in ("edited", "preset", "pictures")}
     firsts = [digest(next(each)) for each in (*steady, *changed.values())]
+    monkeypatch.setattr("dataservice_client.loader.FIRST_CONTACT", 0.1)
+    between_epochs = server.client("rows", timeout=None)
+    assert len(between_epochs) == 60
     processes = family(server)
     server.process.terminate()
     assert server.process.wait(10) == 0  # None of those six streams is being read.
@@ -150,6 +168,7 @@ def test_a_restart_continues_unchanged_streams_and_names_what_changed_in_the_oth
     (tmp_path / "config.yaml").write_text(json.dumps(config(2)))
     files[-1].write_bytes(files[0].read_bytes())
     server.start(wait=False)
+    assert [digest(batch) for batch in between_epochs] == calm
     for first, batches in zip(firsts, steady, strict=False):
         assert [first, *map(digest, batches)] == calm
     for name, cause in (("edited", "redefined"), ("pictures", "changed"), ("preset", "redefined")):
@@ -185,10 +204,8 @@ def answers(server):
         return server.request("GET", "/healthz").is_success
 
 
-@every_transport
-def test_four_ranks_get_the_calm_runs_bytes_through_a_storm_of_faults(serve, photos, transport):
-    outcome = chaos.storm(
-        serve(chaos.config(photos)), transport, {"worker kill": 8, "cut": 8, "server kill": 1}, seed=1
-    )
-    assert outcome.digests == outcome.calm
-    assert outcome.faults == {"worker kill": 8, "cut": 8, "server kill": 1}
+def test_four_ranks_get_the_calm_runs_bytes_through_a_storm_of_faults(serve, photos):
+    server, faults = serve(chaos.config(photos)), {"worker kill": 8, "cut": 8, "server kill": 1}
+    for seed, transport in enumerate(TRANSPORTS):
+        outcome = chaos.storm(server, transport, faults, seed)
+        assert (outcome.digests, outcome.faults) == (outcome.calm, faults), transport

@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 from dataservice.engine import budget
-from dataservice_client import LimitExceeded, SampleError, Unavailable
+from dataservice.engine.slots import Slots
+from dataservice_client import SampleError, Unavailable
 from tests.batches import digest, in_rank_order, order, run
 from tests.reliability.rigs import (
     MIB,
@@ -52,6 +53,14 @@ def test_limits_are_read_from_either_kind_of_cgroup_and_its_parents(tmp_path, me
         (tmp_path / name).write_text(text + "\n")
     assert budget.machine_memory(tmp_path, tmp_path / "membership") == memory
     assert budget.usable_cpus(tmp_path, tmp_path / "membership") == cpus
+
+
+def test_the_guesses_of_one_new_loader_after_another_leave_one_slot_idle():
+    slots = Slots(1024 * MIB)
+    for _ in range(20):
+        slots.filled(slot := slots.take(64 * MIB), MIB, guessed=True)
+        slots.release(slot)
+    assert (slots.leased, slots.idle) == (0, MIB)
 
 
 @pytest.fixture(scope="module")
@@ -136,21 +145,6 @@ def test_a_worker_that_leaks_is_replaced_between_tasks(container):
 def test_a_sample_that_would_exhaust_the_machine_is_stopped_and_named(container):
     with pytest.raises(SampleError, match=r"sample 3 of 'runaway'.*too much memory"):
         list(container.client("runaway"))
-
-
-def test_under_an_address_space_limit_a_worker_that_runs_out_is_replaced(tmp_path, photos, rig):
-    datasets = {
-        "photos": {"type": "ImageFolder", "args": {"root": photos}},
-        "reserving": hazard("Reserving", length=30),
-    }
-    env = {"OPENBLAS_NUM_THREADS": "1"}
-    with Confined(with_code(tmp_path), {"datasets": datasets}, first=[["ulimit", "-v", 4 << 20]], env=env) as server:
-        assert server.get("/status")["batch_memory"]["capacity"] <= 256 * MIB
-        assert run(server.client("photos", batch_size=None), 2) == run(rig.client("photos", batch_size=None), 2)
-        assert [int(batch[0, 0]) for batch in server.client("reserving")] == list(range(30))
-        assert server.get("/pools")[0]["restarts"] > 0
-        with pytest.raises(LimitExceeded, match="limit"):
-            list(server.client("photos", batch_size=50, transforms=[{"type": "Resize", "args": {"size": [9000] * 2}}]))
 
 
 def test_a_rank_that_stalls_or_never_comes_holds_up_no_other_and_is_named(rig):

@@ -9,6 +9,7 @@ import pytest
 
 from dataservice import limits
 from dataservice_client import LimitExceeded, wire
+from tests.reliability.fuzzing import odd_components
 from tests.reliability.proxy import Proxy
 from tests.reliability.rigs import (
     MIB,
@@ -40,12 +41,12 @@ def capped(tmp_path_factory, photos):
         "demo": {"type": "Demo", "args": {"length": 1 << 22}},
         "photos": {"type": "ImageFolder", "args": {"root": photos}},
         "bomb": {"type": "ImageFolder", "args": {"root": "bomb"}},
+        "reserving": hazard("Reserving", length=24),
         "megabytes": hazard("Rows", length=1 << 20, size=MIB),
     }
     details = {"first": [["ulimit", "-v", 3 << 20]], "env": {"OPENBLAS_NUM_THREADS": "1"}}
     with Confined(folder, {"datasets": datasets}, **details) as server:
         yield server
-        assert server.get("/pools")[0]["restarts"] == 0
     assert_no_crash_in_the_log(server)
 
 
@@ -84,7 +85,9 @@ PAST = {
 @pytest.mark.parametrize("what", PAST)
 def test_input_past_a_limit_gets_a_4xx_that_names_it(capped, what):
     (method, path, body), named = PAST[what]
+    workers = capped.worker_pids()
     reply = capped.request(method, path, content=body() if callable(body) else body)
+    assert capped.worker_pids() == workers
     assert reply.status_code in (413, 422), reply.text
     assert named in reply.json()["detail"]
 
@@ -121,6 +124,17 @@ def test_a_sampler_that_is_parsed_aside_for_its_size_gives_its_order_through_a_c
             assert seen == indices[: len(seen)].tolist()
     preview = {"sampler": {"type": "SubsetSampler", "args": indices.tolist()}, "length": 1 << 20, "limit": 5}
     assert capped.request("POST", "/samplers/preview", json=preview).json()["indices"] == indices[:5].tolist()
+
+
+def test_no_odd_argument_of_a_component_is_a_server_error(rig):
+    assert odd_components(rig, 150, seed=0) == []
+
+
+def test_a_worker_that_runs_out_of_address_space_is_replaced_and_its_batch_redone(capped):
+    assert capped.get("/status")["batch_memory"]["capacity"] <= 192 * MIB
+    with capped.client("reserving") as stream:
+        assert [int(batch[0, 0]) for batch in stream] == list(range(24))
+    assert "status 12" in capped.log
 
 
 def test_replies_that_are_never_read_count_against_the_budget(rig):
