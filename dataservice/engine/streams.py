@@ -27,11 +27,11 @@ class _Link:
     """Tells a slow connection from one that has stopped, by whether the number of its unsent bytes changes."""
 
     def __init__(self, backlog: Callable[[], int]) -> None:
-        self._backlog, self._seen, self.still = backlog, 0, 0.0
+        self._backlog, self.unsent, self.still = backlog, 0, 0.0
 
     def tick(self) -> None:
-        seen, self._seen = self._seen, self._backlog()
-        self.still = self.still + TICK if seen == self._seen else 0.0
+        before, self.unsent = self.unsent, self._backlog()
+        self.still = self.still + TICK if before == self.unsent else 0.0
 
 
 class Streams:
@@ -172,7 +172,10 @@ class Streams:
         self.slots.tick()
 
     def _is_stalled(self, stream: Stream) -> bool:
+        link = self._links[stream]
+        moving = link.still < _STALL_SECONDS
+        if link.unsent and not moving and stream.held_bytes:  # It may have stopped between two batches.
+            return True
         # A slow link keeps its one batch: if it were cut each time before that had crossed, none ever would.
-        moving = self._links[stream].still < _STALL_SECONDS
         slow = moving and stream.held_bytes < 1.5 * stream.tasks.task_bytes
         return stream.stalled_for > (_SLOW_SECONDS if slow else _STALL_SECONDS)

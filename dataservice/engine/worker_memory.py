@@ -18,7 +18,7 @@ def police(members: Sequence[Member], limit: int, budget: int, held: int) -> Non
         if member.warm and member.settled is None:
             member.settled = size
     total = sum(own.values())
-    if total > limit * 0.9 - held and own[largest := max(own, key=own.__getitem__)] > _LEAST_GROWTH:
+    if total and total > limit * 0.9 - held and own[largest := max(own, key=own.__getitem__)] > _LEAST_GROWTH:
         largest.child.kill(f"{OVERFLOW}: it held {own[largest] >> 20} MiB, and the limit is {limit >> 20} MiB in all")
     elif total > (limit - budget) * 0.6:
         growth = {each: size - each.settled for each, size in own.items() if each.settled is not None}

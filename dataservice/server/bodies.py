@@ -92,7 +92,8 @@ class Intake:
 
         def count(size: int) -> None:
             nonlocal own
-            if own + size > _SMALL and self._held + size > self._capacity and self._held - own > self._capacity // 8:
+            full = self._held + size > self._capacity and self._held - own > self._capacity // 8
+            if full and size and own + size > _SMALL:
                 # Let go at once, or requests that arrive together would all refuse one another.
                 self._held, own = self._held - own, 0
                 raise Unavailable(f"the server holds its limit of {self._capacity} bytes of requests", retry_after=1)

@@ -16,7 +16,7 @@ from dataservice_client.errors import Unavailable
 
 LINK = "dataservice.link"
 """The key of a request's `Link` in its scope."""
-_HEADER_SECONDS = 20
+_HEADER_SECONDS, _FLUSH_SECONDS, _POLL_SECONDS = 20, 2, 0.05
 
 
 class Link:
@@ -26,17 +26,22 @@ class Link:
     def hang_up(self, *, flush: bool = False) -> None:
         # ASGI cannot end a reply to a client that has stopped reading: closing would wait for it for ever.
         if flush:
-            self._transport.close()
-            self._abort_when_still(-1)
+            self._close_when_sent(-1, 0)
         else:
             asyncio.get_running_loop().call_soon(self._transport.abort)
 
-    def _abort_when_still(self, before: int) -> None:
+    def _close_when_sent(self, before: int, still: float) -> None:
         """The last frame says why the stream ended, so a slow link gets it. A paused client asks again later."""
-        if (backlog := self.backlog()) == before:
+        if self._transport.is_closing():
+            return
+        backlog = self.backlog()
+        if not self._transport.get_write_buffer_size():
+            self._transport.close()  # No sooner: uvloop cannot abort a transport that is closing.
+        elif still > _FLUSH_SECONDS:
             self._transport.abort()
         else:
-            asyncio.get_running_loop().call_later(2, self._abort_when_still, backlog)
+            still = still + _POLL_SECONDS if backlog == before else 0
+            asyncio.get_running_loop().call_later(_POLL_SECONDS, self._close_when_sent, backlog, still)
 
     def backlog(self) -> int:
         """Count the bytes that wait in this process and in the kernel."""

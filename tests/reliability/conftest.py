@@ -63,11 +63,13 @@ def rig(tmp_path_factory, photos, _trap):
         "photos": {"type": "ImageFolder", "args": {"root": photos}},
         "rows": hazard("Rows", length=21),
         "megabytes": hazard("Rows", length=400, size=MIB),
+        "under-a-piece": hazard("Rows", length=800, size=900_000),
         "trap": hazard("Trap", length=40, at=[22], folder=_trap.folder),
         "dead-mount": hazard("Trap", length=40, at=list(range(40)), folder=_trap.folder),
         "tearing": hazard("Cached", length=12, size=10_000, tears=folder / "torn"),
         "whole": hazard("Cached", length=12, size=10_000),
         "noted": user("Numbers", length=10**8, notes=folder),
+        "slow": user("Numbers", length=10**6, seconds=0.002),
         "counting": user("Counting", length=50),
         **{how: user("Faulty", length=12, bad=[7], how=how) for how in ("segfault", "exit", "hang", "raise")},
     }

@@ -1,16 +1,19 @@
 import contextlib
 import itertools
+import json
+import logging
 import os
 import socket
 from pathlib import Path
 
 import numpy as np
 import pytest
+from websockets.sync.client import connect
 
 from dataservice.engine import budget
 from dataservice.engine.slots import Slots
 from dataservice_client import SampleError, Unavailable
-from tests.batches import digest, in_rank_order, order, run
+from tests.batches import in_rank_order, order, run
 from tests.reliability.rigs import (
     MIB,
     TRANSPORTS,
@@ -196,23 +199,28 @@ def test_consumers_that_never_read_take_neither_unbounded_memory_nor_anothers_tu
     assert max(held) <= 66 * MIB
 
 
-def test_a_greedy_stream_does_not_delay_another_by_more_than_its_share(rig, threads):
-    options = {"transforms": [{"type": "Resize", "args": {"size": [8, 8]}}], "batch_size": 2}
-    expected = [digest(batch) for batch in rig.client("photos", **options)]
-    with rig.client("megabytes", batch_size=4) as greedy:
-        done = False
+def test_websockets_that_stop_between_two_batches_give_their_memory_back(rig):
+    with contextlib.ExitStack() as stack:
+        for rank in range(6):  # Each batch is an epoch, so an `end` frame follows it, and is what cannot be sent.
+            sock = stack.enter_context(socket.create_connection(("127.0.0.1", rig.port)))
+            unread = stack.enter_context(
+                connect("ws://localhost/stream", sock=sock, max_queue=1, close_timeout=0, logger=logging.Logger("", 50))
+            )
+            place = {"rank": rank, "world_size": 800, "epochs": None}
+            unread.send(json.dumps({"loader": "under-a-piece", **place}))
+        eventually(lambda: len([each for each in rig.get("/streams") if each["batches"] > 2]) == 6)
+        with rig.client("megabytes", batch_size=70, timeout=30) as whole_budget:
+            assert len(list(itertools.islice(whole_budget, 2))) == 2
 
-        def drain():
-            while not done:
-                list(map(len, greedy))
 
-        draining = threads.submit(drain)
-        try:
-            eventually(lambda: greedy.stats.batches)
-            assert [digest(batch) for batch in rig.client("photos", **options, seed=1, timeout=10)] == expected
-        finally:
-            done = True
-        draining.result()
+def test_a_stream_of_large_batches_gets_no_more_of_the_workers_than_one_of_small_batches(rig, threads):
+    with rig.client("slow", batch_size=20) as greedy, rig.client("slow", batch_size=2) as modest:
+        draining = threads.submit(list, greedy)
+        eventually(lambda: greedy.stats.batches)
+        before = greedy.stats.samples
+        assert len(list(itertools.islice(modest, 100))) == 100
+        assert greedy.stats.samples - before < 3 * 200  # Taking turns by batch would give it 2,000.
+    assert draining.exception()  # It was still running when it was closed.
 
 
 def test_overload_is_a_503_with_retry_after_which_the_client_waits_out(serve, threads):
