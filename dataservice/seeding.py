@@ -22,17 +22,17 @@ def seed_globals(key: int, leave: Collection[str] = ()) -> None:
 _python_state, _numpy_state = random.getstate, np.random.get_state
 
 
-def _states() -> dict[str, Any]:
+def _next_draws() -> dict[str, float]:
     torch = sys.modules.get("torch")
-    numpy = [part.tobytes() if isinstance(part, np.ndarray) else part for part in _numpy_state()]
-    return {"python": _python_state(), "numpy": numpy, "torch": torch and torch.get_rng_state().numpy().tobytes()}
+    tensor = torch.rand((), dtype=torch.float64, device="cpu").item() if torch else 0.0
+    return {"python": random.random(), "numpy": np.random.random(), "torch": tensor}
 
 
 def drawn_since(key: int) -> set[str]:
     """Name the generators that have been used since `seed_globals(key)`."""
-    found = _states()
+    found = _next_draws()
     seed_globals(key)
-    return {name for name, state in _states().items() if state != found[name]}
+    return {name for name, draw in _next_draws().items() if draw != found[name]}
 
 
 @contextlib.contextmanager
@@ -44,13 +44,12 @@ def noting_use(key: int) -> Iterator[set[str]]:
         return lambda *args, **keywords: used.add(name) or read(*args, **keywords)  # type: ignore[func-returns-value]
 
     seed_globals(key)
-    before = _states()
     random.getstate, np.random.get_state = noted("python", _python_state), noted("numpy", _numpy_state)
     try:
         yield used
     finally:
         random.getstate, np.random.get_state = _python_state, _numpy_state
-        used.update(name for name, state in _states().items() if state != before[name])
+        used.update(drawn_since(key))
 
 
 @contextlib.contextmanager

@@ -126,7 +126,8 @@ def _create_builtin(cls: type, args: dict[str, Any] | list[Any], context: Contex
     except (ValueError, TypeError, OverflowError, OSError) as error:
         if isinstance(error, DataServiceError) and not isinstance(error, ConfigError):
             raise
-        raise ConfigError(str(error) if str(error).startswith(title) else f"{title}: {error}") from error
+        cause, details = (error.message, error.details) if isinstance(error, ConfigError) else (str(error), {})
+        raise ConfigError(cause if cause.startswith(title) else f"{title}: {cause}", **details) from error
 
 
 def _instantiated(value: Any, context: Context) -> Any:

@@ -121,6 +121,8 @@ class BaseLoader:
         raise NotImplementedError
 
     def _stream(self, request: dict[str, Any], delivery: Delivery) -> Stream:
+        if request["epochs"] != 0:
+            self._place.check_same_order(self._known)
         return Receiver(self._dial(), request, delivery, self.stats, self._prefetch)
 
     def _new_delivery(self) -> Delivery:

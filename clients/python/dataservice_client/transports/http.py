@@ -35,12 +35,14 @@ class _Reader(io.BufferedIOBase):
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", 0, 10_000))
 
     def _receive(self, buffers: list[memoryview], flags: int) -> int:
-        began = time.monotonic()
+        waited = 0.0
         while True:
+            began = time.monotonic()
             try:
                 count = self._sock.recvmsg_into(buffers, 0, flags)[0]
             except BlockingIOError:
-                if time.monotonic() - began > self._silence:
+                waited += min(time.monotonic() - began, 0.05)  # Waiting for the GIL is not the server's silence.
+                if waited > self._silence:
                     raise TimeoutError("the server went silent") from None
             else:
                 if not count:
