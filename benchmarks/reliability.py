@@ -72,7 +72,7 @@ def soak(folder, options):
         with loads.beside(loads.coming_and_going, server.url, 60 * options.minutes) as load:
             while not load.done():
                 descriptors = sum(process.num_fds() for process in family(server))
-                samples.append(((own_bytes(server) + file_bytes(server, "batches")) / MIB, descriptors))
+                samples.append((own_bytes(server) / MIB, file_bytes(server, "batches") / MIB, descriptors))
                 time.sleep(1)
             opened, batches = load.result()
         restarts = server.get("/pools")[0]["restarts"]
@@ -83,9 +83,14 @@ def soak(folder, options):
     )
     found = (
         f"{opened:,} streams, {batches:,} batches, {restarts} workers replaced; from the second fifth to the last, "
-        f"memory outside the cache {early[0]:.0f} → {late[0]:.0f} MiB, descriptors {early[1]:.0f} → {late[1]:.0f}"
+        f"{early[0]:.0f} → {late[0]:.0f} MiB in the processes, {early[1]:.0f} → {late[1]:.0f} MiB of batches, "
+        f"{early[2]:.0f} → {late[2]:.0f} descriptors"
     )
-    yield f"Soak, {options.minutes:g} minutes", found, late[0] < early[0] * 1.05 and late[1] < early[1] * 1.1
+    yield (
+        f"Soak, {options.minutes:g} minutes",
+        found,
+        sum(late[:2]) < sum(early[:2]) * 1.05 and late[2] < early[2] * 1.1,
+    )
 
 
 def _latency(what, server, work):

@@ -48,7 +48,7 @@ class Slots:
         most = min(2 * size + (1 << 20), max(self.budget - self.leased, size + size // 8))
         slot = next((slot for slot in reversed(self._free) if size // 4 <= slot.size <= most), None)
         # Else one that can grow, or every new loader's guess at its size would leave one more small slot idle.
-        slot = slot or next((slot for slot in self._free if slot.size <= most), None)
+        slot = slot or next((slot for slot in reversed(self._free) if slot.size <= most), None)
         if slot:
             self._free.remove(slot)
             self.idle -= slot.size

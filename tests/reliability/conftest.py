@@ -68,6 +68,8 @@ def rig(tmp_path_factory, photos, _trap):
         "dead-mount": hazard("Trap", length=40, at=list(range(40)), folder=_trap.folder),
         "tearing": hazard("Cached", length=12, size=10_000, tears=folder / "torn"),
         "whole": hazard("Cached", length=12, size=10_000),
+        "yesterdays": hazard("Cached", length=80, size=MIB),
+        "todays": hazard("Cached", length=12, size=MIB),
         "noted": user("Numbers", length=10**8, notes=folder),
         "slow": user("Numbers", length=10**6, seconds=0.002),
         "counting": user("Counting", length=50),

@@ -10,7 +10,7 @@ import pytest
 from dataservice.engine.cache_file import START, CacheFile
 from dataservice_client import DatasetChanged
 from tests.batches import AUGMENT, digest, run, write_photos
-from tests.reliability.rigs import MIB, assert_no_crash_in_the_log
+from tests.reliability.rigs import MIB, assert_no_crash_in_the_log, file_bytes
 from tests.servers import Server, eventually
 
 
@@ -151,3 +151,18 @@ def test_a_refresh_reaches_new_streams_and_no_stream_mixes_versions(rig, tmp_pat
         list(uncached)
     images = [batch["image"] for batch in rig.client("changing", **options)]
     assert np.array_equal(images[-1], images[0])
+
+
+def test_a_dataset_takes_over_the_cache_from_one_that_filled_it_and_went_idle(rig):
+    def misses_of_an_epoch(name, expected):
+        before = rig.get("/status")["cache"]["misses"]
+        with rig.client(name, max_skipped=time.monotonic_ns()) as loader:
+            assert [batch[0, :8].tolist() for batch in loader] == expected[: len(loader)]
+        eventually(lambda: not any(worker["busy"] for pool in rig.get("/pools") for worker in pool["workers"]))
+        return rig.get("/status")["cache"]["misses"] - before
+
+    expected = [np.random.default_rng(index).integers(0, 256, 8, np.uint8).tolist() for index in range(80)]
+    assert misses_of_an_epoch("yesterdays", expected) >= 80
+    assert rig.get("/status")["cache"]["used"] > 56 * MIB
+    eventually(lambda: misses_of_an_epoch("todays", expected) == 0, 60)
+    assert file_bytes(rig, "cache") <= 65 * MIB

@@ -144,7 +144,10 @@ class Receiver(Stream):
                     self._refill_at = -1
         except BaseException as error:
             with self._changed:
-                self._ready.append(error)
+                if self._closed.is_set():  # Its traceback would keep the prefetched batches until a collection.
+                    self._ready.clear()
+                else:
+                    self._ready.append(error)
                 self._changed.notify_all()
 
     def wait(self, timeout: float, patience: float) -> None:
@@ -172,7 +175,10 @@ class Receiver(Stream):
 
     def take(self, timeout: float, patience: float) -> Frame:
         self.wait(timeout, patience)
-        item = self._ready.popleft()
+        try:
+            item = self._ready.popleft()
+        except IndexError:  # Another thread closed it just now.
+            raise DataServiceError("the loader was closed") from None
         if len(self._ready) <= self._refill_at:
             with self._changed:
                 self._changed.notify_all()
