@@ -49,7 +49,8 @@ async def serve(
                 begun = begin(await _request(reader, count))
                 session = begun if isinstance(begun, Session) else await begun
             except DataServiceError as error:
-                writer.write(_inline(error_frame(error)))
+                if not writer.is_closing():
+                    writer.write(_inline(error_frame(error)))
                 while await asyncio.wait_for(reader.read(1 << 20), _SILENCE_SECONDS):
                     pass  # The client reads only once it has sent everything.
                 return
@@ -67,6 +68,8 @@ async def _exchange(session: Session, reader: asyncio.StreamReader, writer: asyn
     async def send() -> None:
         async with contextlib.aclosing(session.chunks()) as chunks:
             async for chunk in chunks:
+                if writer.is_closing():  # uvloop refuses to write once the client has gone.
+                    return
                 if isinstance(chunk, bytes):
                     writer.write(_inline(chunk))
                     await writer.drain()
@@ -75,7 +78,8 @@ async def _exchange(session: Session, reader: asyncio.StreamReader, writer: asyn
                 sent.append(chunk)
                 writer.write(NOTE.pack(slot.number * STRIDE + start, end - start, slot.serial))
                 await room.acquire()
-        writer.write_eof()
+        if not writer.is_closing():
+            writer.write_eof()
 
     def check(done: asyncio.Task[None]) -> None:
         if not done.cancelled() and (error := done.exception()):
