@@ -17,8 +17,8 @@ _TITLES: dict[Kind, str] = {
 _INTRODUCTION = """\
 # Components
 
-Write each as `{type: Name, args: {...}}`, or import its class from `dataservice`. Arguments with no default are required.
-This page is generated from the registry."""
+Write each as `{type: Name, args: {...}}`, or import its class from `dataservice`. Arguments with no default are
+required. This page is generated from the registry."""
 
 
 def _entry(name: str, cls: type) -> str:

@@ -134,6 +134,17 @@ sys.stdin.read()
         eventually(is_quiet)
 
 
+def test_no_thread_is_left_converting_batches_when_the_interpreter_ends(server):
+    code = f"""
+import atexit, threading
+atexit.register(lambda: print(*(thread.name for thread in threading.enumerate())))  # It runs last.
+from dataservice_client import DataLoaderClient
+batches = iter(DataLoaderClient({server.url!r}, "long", prefetch=10**6))
+next(batches)
+"""
+    assert "dataservice-receiver" not in run("-c", code)
+
+
 def test_a_pickled_loader_keeps_its_position(server):
     with server.client("short", batch_size=50, shuffle=True) as loader:
         list(loader)

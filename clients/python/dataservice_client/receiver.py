@@ -1,10 +1,12 @@
 """Keeps a stream flowing on a background thread: prefetch, and reconnection at the exact place."""
 
+import atexit
 import os
 import random
 import ssl
 import threading
 import time
+import weakref
 from collections import deque
 from collections.abc import Iterator
 from typing import Any
@@ -127,7 +129,9 @@ class Receiver(Stream):
         self._ready: deque[Frame | BaseException] = deque()
         self._changed = threading.Condition()
         self._refill_at = -1
-        threading.Thread(target=self._run, name="dataservice-receiver", daemon=True).start()
+        self._thread = threading.Thread(target=self._run, name="dataservice-receiver", daemon=True)
+        _receivers.add(self)
+        self._thread.start()
 
     def _run(self) -> None:
         try:
@@ -191,3 +195,16 @@ class Receiver(Stream):
             super().close()
             with self._changed:
                 self._changed.notify_all()
+
+
+_receivers: weakref.WeakSet[Receiver] = weakref.WeakSet()
+
+
+@atexit.register
+def _stop_receivers() -> None:
+    """A thread that is still inside a framework's C++ when the interpreter ends aborts the whole process."""
+    receivers, deadline = list(_receivers), time.monotonic() + 2
+    for receiver in receivers:
+        receiver.close()
+    for receiver in receivers:
+        receiver._thread.join(max(0, deadline - time.monotonic()))

@@ -4,6 +4,11 @@ import { get, request, token } from "./api.js";
 import { $, bytes, h } from "./dom.js";
 
 const SHOWN_BYTES = 1 << 16;
+// Before anything is awaited, or a token typed meanwhile would be lost.
+if ($("token").value) token.set($("token").value);
+$("token").value = token.get();
+$("token").addEventListener("input", ({ target }) => token.set(target.value));
+
 const api = await get("openapi.json");
 const nameOf = (reference) => reference.split("/").pop();
 const resolve = (schema) => (schema.$ref ? api.components.schemas[nameOf(schema.$ref)] : schema);
@@ -100,5 +105,3 @@ for (const tag of new Set(operations.map(({ operation }) => operation.tags[0])))
   const listed = operations.filter(({ operation }) => operation.tags[0] === tag);
   $("operations").append(h("section", h("h2", tag), listed.map(drawOperation)));
 }
-$("token").value = token.get();
-$("token").addEventListener("input", ({ target }) => token.set(target.value));
