@@ -136,10 +136,11 @@ sys.stdin.read()
 
 def test_no_thread_is_left_converting_batches_when_the_interpreter_ends(server):
     code = f"""
-import atexit, threading
+import atexit, threading, time, torch
+torch.from_numpy = lambda array, convert=torch.from_numpy: time.sleep(0.5) or convert(array)
 atexit.register(lambda: print(*(thread.name for thread in threading.enumerate())))  # It runs last.
 from dataservice_client import DataLoaderClient
-batches = iter(DataLoaderClient({server.url!r}, "long", prefetch=10**6))
+batches = iter(DataLoaderClient({server.url!r}, "long", framework="torch"))
 next(batches)
 """
     assert "dataservice-receiver" not in run("-c", code)

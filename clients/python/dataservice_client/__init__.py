@@ -19,7 +19,8 @@ from .errors import (
     Unavailable,
     WorkerError,
 )
-from .loader import BatchInfo, DataLoaderClient
+from .iteration import BatchInfo
+from .loader import DataLoaderClient
 from .scatter import slice_scatter
 from .stats import Stats
 
