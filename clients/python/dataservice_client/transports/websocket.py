@@ -59,6 +59,8 @@ class WebsocketConnection(ChunkConnection):
             raise refusal(error.response.status_code, bytes(error.response.body or b""), server) from None
         except ssl.SSLCertVerificationError as error:
             raise ConfigError(f"cannot trust {server}: {error.verify_message}; `ca_file` names a private CA") from error
+        except ConfigError:
+            raise
         except ValueError as error:  # The library will not follow one on a socket that it was given.
             raise ProtocolError(f"{server} redirects the websocket: {error}") from error
         except WebSocketException as error:
