@@ -16,8 +16,17 @@ from pathlib import Path
 from typing import Any
 
 import cv2
+import numpy as np
 import psutil
 
+from dataservice.config.context import Bound, Context
+from dataservice.config.specs import Component
+from dataservice.engine import operations
+from dataservice.engine.budget import tune_malloc
+from dataservice.engine.rows import Faults, Rows
+from dataservice.engine.stages import compile_stages, run_stages
+from dataservice.hashing import derive
+from dataservice.sources.base import Source
 from tests.servers import Server
 
 ROUNDS, SAMPLES = 5, 240
@@ -49,6 +58,21 @@ def imread_milliseconds(images: list[Path]) -> float:
     return (time.thread_time() - began) / 60 * 1000
 
 
+def pipeline_alone(dataset: dict[str, Any], folder: Path, images: list[Path]) -> list[float]:
+    """Time the steps that DBNet's dataset runs, from the decoded image to floats: no collation or transport."""
+    source = Source.build(Bound(Component(**dataset), Context(folder / "state", folder)))
+    stages = compile_stages(operations.arrange(operations.build(source.defaults()["transforms"])))
+    decoded, faults, rounds = [source[index] for index in range(len(images))], Faults("icdar", source, False), []
+    for epoch in range(ROUNDS + 1):
+        began = time.thread_time()
+        for position in np.arange(SAMPLES)[:, None]:
+            rows = Rows(position, derive(epoch, position), position, [decoded[position[0] % len(decoded)]], faults)
+            run_stages(stages, rows, lambda index, sample, window: sample)
+        spent, bare = (time.thread_time() - began) / SAMPLES * 1000, imread_milliseconds(images)
+        rounds.append([spent, bare, spent / bare])
+    return [statistics.median(column) for column in zip(*rounds[1:], strict=True)]
+
+
 def measure(server: Any, images: list[Path], batch_size: int, transport: str) -> list[float]:
     process, rounds = psutil.Process(server.process.pid), []
     with server.client("icdar", batch_size=batch_size, shuffle=True, transport=transport) as loader:
@@ -72,11 +96,14 @@ def main() -> None:
     folder = options.folder.absolute()
     images = sorted((folder / "img").glob("*.jpg"))[:SAMPLES]
     cv2.setNumThreads(1)
+    tune_malloc(map_from=None, keep=512 << 20)  # Or imread may get fresh pages each time, and seem twice as slow.
     print("| Transport | Batch | Server | Workers | Client | Total | `cv2.imread` | Ratio |\n" + "|---" * 8 + "|")
     with tempfile.TemporaryDirectory() as scratch:
         rows = itertools.islice(itertools.cycle(images), SAMPLES)
         Path(scratch, "list.txt").write_text("".join(f"{one}\t{folder}/gt/gt_{one.stem}.txt\n" for one in rows))
         dataset = {"type": "ICDAR2015Dataset", "args": {"data_path": "list.txt", **DATASET_ARGS}}
+        alone = " | ".join(f"{figure:.2f}" for figure in pipeline_alone(dataset, Path(scratch), images))
+        print(f"| none: the pipeline alone | 1 | | | | {alone} |")
         with Server(scratch, {"datasets": {"icdar": dataset}}, "--cache-size=1GiB", workers=options.workers) as server:
             for transport, batch_size in itertools.product(options.transport, options.batch_size):
                 figures = measure(server, images, batch_size, transport)

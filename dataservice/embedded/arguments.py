@@ -9,6 +9,7 @@ from pydantic import BeforeValidator, ByteSize, Field
 
 from dataservice import limits
 from dataservice.config.specs import PoolSpec, Spec
+from dataservice.sampling.user import RANKS, WORLD_SIZES
 from dataservice_client.loader import DEFAULT_TIMEOUT
 
 _IMPLIED = ("torch", "paddle", "jax")
@@ -61,3 +62,14 @@ def implied_framework(dataset: Any) -> str:
     """Return the framework of a dataset's base class, or else one that the script has imported."""
     bases = {base.__module__.partition(".")[0] for base in type(dataset).__mro__}
     return next((name for among in (bases, sys.modules) for name in _IMPLIED if name in among), "numpy")
+
+
+def knows_its_rank(iterable: Any) -> bool:
+    """Say whether an iterable dataset seems to shard itself, as those written for torch have to."""
+    if getattr(iterable, "_distributed", None) is not None:  # Hugging Face's split_dataset_by_node.
+        return True
+    if all(any(hasattr(iterable, name) for name in names) for names in (RANKS, WORLD_SIZES)):
+        return True
+    ours = (kind for kind in type(iterable).__mro__ if not kind.__module__.startswith(("torch.", "datasets.")))
+    methods = (getattr(method, "__code__", None) for kind in ours for method in vars(kind).values())
+    return any("get_rank" in code.co_names or "RANK" in code.co_consts for code in methods if code)

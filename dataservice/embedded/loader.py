@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from dataservice.config.specs import LoaderOptions, parse, unknown
-from dataservice.embedded.arguments import Processes, implied_framework
+from dataservice.embedded.arguments import Processes, implied_framework, knows_its_rank
 from dataservice.embedded.definition import Definition, KeepingArrays, is_spec
 from dataservice.embedded.epochs import ScriptEpochs
 from dataservice.embedded.inline import CallingProcess, InlineConnection
@@ -117,6 +117,7 @@ class DataLoader(DataLoaderClient):
         self._own_sampler = None if is_spec(sampler) else sampler
         source = definition.source
         iterable = source.dataset if isinstance(source, UserSource) and source.iterable else None
+        self._may_shard_twice = iterable is not None and "distributed" not in options and knows_its_rank(iterable)
         self._script_epochs = ScriptEpochs([sampler, batch_sampler], iterable)
 
         self.dataset = source.dataset if isinstance(source, UserSource) else source
@@ -229,6 +230,11 @@ class DataLoader(DataLoaderClient):
         return delivery(self._framework, self._device, pin_memory=self.pin_memory)
 
     def _stream(self, request: dict[str, Any], delivery: Delivery) -> Stream:
+        if self._may_shard_twice and request["world_size"] > 1:
+            raise ConfigError(
+                f"{self._name} knows its rank, so it may shard itself, and dealing it to the ranks again would drop "
+                "samples; set distributed=False if it does, or distributed=True if it yields the same on every rank"
+            )
         request = {**request, "loader": ""}
         if not self._persistent:
             self._refresh()

@@ -28,7 +28,10 @@ MISS: Any = object()
 
 
 class Section:
-    def __init__(self, file: CacheFile, key: str, length: int) -> None:
+    def __init__(self, file: CacheFile, key: str, length: int, cpus: int = 1) -> None:
+        # New pages cost half as much through `pwrite`, which also survives a full disk. But it holds the file's lock,
+        # for which more than a few workers would queue.
+        self._through_mapping = not file.on_disk and cpus > 4
         self._file, self._key, self._length = file, key.encode(), length
         self._number, self._generation = 0, -1
         self._table: Array | None = None
@@ -146,15 +149,22 @@ class Section:
             rest,
         ]
         checksum = self._checksum(index, parts) if self._file.on_disk else 0
-        try:
-            # Written, not copied through the mapping: that halves the cost of new pages, and survives a full disk.
-            written = os.pwritev(self._file.fd, [checksum.to_bytes(8, "little"), *parts], self._at)
-        except OSError:
-            written = 0
-        if written == size:
+        if self._write([checksum.to_bytes(8, "little"), *parts]) == size:
             # The entry comes last, so a worker that dies here leaves nothing that points to half a record.
             self._note(index, self._at >> 6 << _PAGE_BITS | -(-size >> 12))
             self._at += -(-size // 64) * 64
+
+    def _write(self, parts: list[Any]) -> int:
+        """Write at the start of this process's run, and return how many bytes there was room for."""
+        if not self._through_mapping:
+            try:
+                return os.pwritev(self._file.fd, parts, self._at)
+            except OSError:
+                return 0
+        at = self._at
+        for part in parts:
+            self._file.mapped.data[at : (at := at + len(part))] = part
+        return at - self._at
 
     def _note(self, index: int, entry: int) -> None:
         if self._table is not None:

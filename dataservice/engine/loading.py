@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from dataservice.engine import operations
+from dataservice.engine.budget import usable_cpus
 from dataservice.engine.cache import ABSENT, MISS, SOUND, Section
 from dataservice.engine.cache_file import CacheFile
 from dataservice.engine.operations import Operation
@@ -52,7 +53,7 @@ class Loading:
             only_geometry = all(isinstance(each.transform, Geometric) for each in prefix)
             self._bare = only_geometry and source.index_columns(np.zeros(1, np.int64)) is not None
             name = digest(source.version, operations.identity(prefix), self._bare, library_build())
-            self._section = Section(cache, name, len(source))
+            self._section = Section(cache, name, len(source), usable_cpus())
         self.needs_decoding = not self._prefix and not isinstance(source, UserSource)
         self.fills = bool(self._section and cache.stores and not self._prefix and not source.runs_user_code)
         """Whether decoded samples go straight into the cache, where one worker can leave them for another."""

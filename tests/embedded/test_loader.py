@@ -150,6 +150,24 @@ def test_a_samplers_epoch_from_before_the_loader_counts_and_a_loaded_offset_surv
     assert resumed.info.epoch == 4
 
 
+def test_an_iterable_dataset_that_may_shard_itself_is_never_sharded_again_in_silence():
+    class Holding(data.IterableDataset):
+        rank, world_size = 1, 2
+
+        def __iter__(self):
+            return iter(range(self.rank, 8, self.world_size))
+
+    class Asking(data.IterableDataset):
+        def __iter__(self):
+            return iter(range(torch.distributed.get_rank(), 8, 2))
+
+    for dataset in (Holding(), Asking()):
+        with pytest.raises(ConfigError, match="distributed=False"):
+            list(DataLoader(dataset, rank=1, world_size=2))
+    assert flat(DataLoader(Holding(), rank=1, world_size=2, distributed=False)) == [1, 3, 5, 7]
+    assert flat(DataLoader(Holding(), rank=1, world_size=2, distributed=True)) == [3, 7]
+
+
 @WORKERS
 def test_set_epoch_on_an_iterable_dataset_selects_that_epoch(workers):
     class Stream(data.IterableDataset):

@@ -26,3 +26,18 @@ def test_a_cache_larger_than_memory_is_read_directly_and_still_checked(tmp_path)
     for sample in found:
         assert np.array_equal(sample["image"], images[sample["label"]])
         assert not np.shares_memory(sample["image"], file.mapped)
+
+
+@pytest.mark.parametrize("cpus", [2, 64])
+def test_samples_come_back_whole_and_read_only_however_they_were_written(cpus):
+    section = Section(CacheFile.in_memory(1 << 20), "0" * 32, 40, cpus)
+    images = [np.random.default_rng(n).integers(0, 256, (100 + n, 99, 3), np.uint8) for n in range(40)]
+    with section.held():
+        for index, image in enumerate(images):
+            section.put(index, {"image": image, "label": index}, bare=False)
+        found = [section.get(index, section.entry(index)) for index in range(40)]
+    kept = [sample for sample in found if sample is not MISS]
+    assert 20 < len(kept) < 40
+    for sample in kept:
+        assert np.array_equal(sample["image"], images[sample["label"]])
+        assert not sample["image"].flags.writeable
