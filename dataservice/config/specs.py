@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, Self, TypeVar
 from pydantic import BaseModel, ConfigDict, Field, StringConstraints, ValidationError, model_validator
 
 from dataservice import limits
+from dataservice.hashing import digest
 from dataservice_client.errors import ConfigError
 
 Name = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.-]*$", max_length=128)]
@@ -61,11 +62,26 @@ class Spec(BaseModel):
         return value
 
 
+def _abridge(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _abridge(item) for name, item in value.items()}
+    if not isinstance(value, list):
+        return value
+    numbers = len(value) > 64 and {int, float}.issuperset(map(type, value))
+    return {"digest": digest(value)} if numbers else [_abridge(item) for item in value]
+
+
 class Component(Spec):
     """`{type, args}`. Also written `{_target_: type, **args}`, or as the bare type."""
 
     type: str = Field(min_length=1, max_length=1024)
     args: dict[str, Any] | list[Any] = Field(default={}, description="Keywords; a list is one positional argument.")
+
+    def abridged(self) -> Any:
+        """Return it as JSON with long lists of numbers digested, once: each stream that opens is identified by this."""
+        if "_abridged" not in vars(self):
+            vars(self)["_abridged"] = {"type": self.type, "args": _abridge(self.args)}
+        return vars(self)["_abridged"]
 
     @classmethod
     def _normalise(cls, value: Any) -> Any:

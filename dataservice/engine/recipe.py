@@ -115,7 +115,7 @@ class Recipe:
         registered = self.contexts["transforms"].components
         written = repr(options) if registered else ""
         return options | {
-            "components": {name: dict(each) for name, each in registered.items() if repr(name) in written}
+            "components": {name: _plain(each) for name, each in registered.items() if repr(name) in written}
         }
 
     @cached_property
@@ -144,9 +144,11 @@ _ORDER = ("batch_size", "shuffle", "seed", "sampler", "batch_sampler", "drop_las
 
 
 def _plain(value: Any) -> Any:
+    if isinstance(value, Component):
+        return value.abridged()
     if isinstance(value, Spec):
         return dict(value)
-    return [dict(item) for item in value] if isinstance(value, list) else value
+    return [_plain(item) for item in value] if isinstance(value, list) else value
 
 
 @dataclass(frozen=True)
