@@ -73,7 +73,7 @@ class Http(HttpToolsProtocol):
         self._alarm = self.loop.call_later(_HEADER_SECONDS, self.transport.abort) if expected else None
         self._header_bytes = 0 if expected else None
 
-    def data_received(self, data: bytes) -> None:
+    def data_received(self, data: bytes | memoryview) -> None:
         super().data_received(data)
         if self._header_bytes is not None and not self.transport.is_closing():
             self._header_bytes += len(data)

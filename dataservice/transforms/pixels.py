@@ -13,7 +13,6 @@ from dataservice_client.wire import Array
 _LEVELS = np.arange(256)
 _LUMA = np.tile([0.299, 0.587, 0.114], (3, 1))
 _IDENTITY = np.eye(3)
-_DOWN = -0.499  # OpenCV rounds to the nearest level, where Pillow and torchvision round down.
 
 
 def pixels_of(
@@ -41,12 +40,12 @@ def gray(image: Array) -> Array:
 
 
 def brightness(image: Array, factor: float) -> Array:
-    return cv2.addWeighted(image, factor, image, 0, _DOWN)
+    return cv2.addWeighted(image, factor, image, 0, 0)
 
 
 def contrast(image: Array, factor: float) -> Array:
     mean = int(cv2.mean(gray(image))[0] + 0.5)
-    return cv2.addWeighted(image, factor, image, 0, mean * (1 - factor) + _DOWN)
+    return cv2.addWeighted(image, factor, image, 0, mean * (1 - factor))
 
 
 def saturation(image: Array, factor: float) -> Array:
@@ -68,7 +67,7 @@ def hue(image: Array, turns: float) -> Array:
 def sharpness(image: Array, factor: float) -> Array:
     """Move away from a smoothed image, which is 9 parts the 3×3 mean and 4 parts the pixel. The border stays."""
     smooth = (1 - factor) * 9 / 13
-    out = cv2.addWeighted(image, 1 - smooth, cv2.blur(image, (3, 3)), smooth, _DOWN)
+    out = cv2.addWeighted(image, 1 - smooth, cv2.blur(image, (3, 3)), smooth, 0)
     out[0], out[-1], out[:, 0], out[:, -1] = image[0], image[-1], image[:, 0], image[:, -1]
     return out
 
@@ -92,8 +91,8 @@ def autocontrast(image: Array) -> Array:
     span = high - low
     if span.min() == 255:
         return image
-    scale = np.where(span, 255 / np.maximum(span, 1), 1)
-    return _mapped(image, _LEVELS[:, None] * scale - np.where(span, low, 0) * scale)
+    levels = _LEVELS[:, None]
+    return _mapped(image, np.where(span, (levels - low) * 255 // np.maximum(span, 1), levels))
 
 
 def equalize(image: Array) -> Array:
