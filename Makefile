@@ -1,9 +1,10 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
+PINS := tests/constraints.txt
 export PATH := $(CURDIR)/$(BIN):$(CURDIR)/.tools/bin:$(PATH)
 
-.PHONY: run test lint test-integration benchmark
+.PHONY: run test lint test-integration benchmark pins
 
 run: $(VENV)/.runtime
 	$(BIN)/dataservice serve $(ARGS)
@@ -19,10 +20,17 @@ lint: $(VENV)/.test
 
 # The heavy frameworks get an environment of their own: about 8 GB.
 test-integration: .venv-integration/.installed
-	.venv-integration/bin/pytest -q -o addopts=--import-mode=importlib --timeout 900 tests/integration
+	.venv-integration/bin/pytest -q -o addopts=--import-mode=importlib --timeout 900 tests/integration tests/test_docs.py
 
 benchmark: $(VENV)/.test
 	$(BIN)/python -m benchmarks.headline $(ARGS)
+
+# Moves the tests to the newest release of every library. torch's version is in pyproject.toml.
+pins:
+	rm -rf $(VENV)
+	echo '# Written by `make pins`.' > $(PINS)
+	$(MAKE) $(VENV)/.test
+	$(BIN)/pip freeze --exclude-editable --exclude torch >> $(PINS)
 
 %/bin/pip:
 	$(PYTHON) -m venv $*
@@ -32,8 +40,8 @@ $(VENV)/.runtime: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install -q -e .
 	touch $@
 
-$(VENV)/.test: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install -q -e '.[all]' --group test
+$(VENV)/.test: pyproject.toml $(PINS) | $(BIN)/pip
+	$(BIN)/pip install -q -e '.[all]' --group test -c $(PINS)
 	touch $@
 
 .venv-integration/.installed: pyproject.toml | .venv-integration/bin/pip
