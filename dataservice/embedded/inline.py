@@ -15,9 +15,9 @@ from dataservice.config.specs import parse
 from dataservice.embedded.definition import Definition
 from dataservice.embedded.node_cache import Cache
 from dataservice.engine import planner
-from dataservice.engine.budget import memory_file
 from dataservice.engine.core import opening_frame
 from dataservice.engine.job import Job
+from dataservice.engine.memory_files import memory_file
 from dataservice.engine.recipe import StreamRequest
 from dataservice.engine.worker import Worker
 from dataservice.seeding import preserved_globals

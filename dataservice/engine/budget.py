@@ -5,8 +5,6 @@ import math
 import mmap
 import os
 import resource
-import sys
-import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,7 +13,6 @@ import psutil
 
 _LIBC = ctypes.CDLL(None)
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
-_PUNCH_HOLE = 3  # FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE
 
 
 def _limits(root: Path, membership: Path, controller: str, name: str) -> Iterator[list[str]]:
@@ -82,20 +79,3 @@ def tune_malloc(*, map_from: int | None, keep: int) -> None:
     if mallopt := getattr(_LIBC, "mallopt", None):
         mallopt(*((_M_MMAP_THRESHOLD, map_from) if map_from else (_M_MMAP_MAX, 0)))
         mallopt(_M_TRIM_THRESHOLD, keep)
-
-
-def memory_file(name: str, size: int) -> int:
-    """Return a sparse file that has no name, so that nothing is left behind, and takes no room in /dev/shm."""
-    if hasattr(os, "memfd_create"):
-        fd = os.memfd_create(f"dataservice-{name}")
-    else:
-        with tempfile.TemporaryFile() as file:
-            fd = os.dup(file.fileno())
-    os.ftruncate(fd, size)
-    return fd
-
-
-def free_pages(fd: int, start: int, size: int) -> None:
-    """Give a range of a sparse file back to the system, where it can take one."""
-    if sys.platform == "linux":
-        _LIBC.fallocate(fd, _PUNCH_HOLE, ctypes.c_int64(start), ctypes.c_int64(size))

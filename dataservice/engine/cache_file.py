@@ -20,9 +20,9 @@ from typing import Any
 import numpy as np
 from filelock import FileLock
 
-from dataservice.engine.budget import free_pages, memory_file
+from dataservice.engine.memory_files import free_pages, make_huge, map_aligned, memory_file
 from dataservice_client.errors import ConfigError
-from dataservice_client.wire import Array, Bytes
+from dataservice_client.wire import Array
 
 MAGIC = b"dataservice-cache/1"
 GRANULES, SECTIONS = 1 << 16, 255
@@ -53,10 +53,9 @@ class CacheFile:
         self.fd, self.on_disk, self.stores = fd, on_disk, stores
         self.size = os.fstat(fd).st_size
         self.granule = -(-(self.size - START) // (GRANULES * mmap.PAGESIZE)) * mmap.PAGESIZE
-        self._pages = mmap.mmap(fd, self.size)  # The only mapping: closing another would drop this process's locks.
-        self.mapped: Bytes = np.frombuffer(self._pages, np.uint8)
+        self.mapped = map_aligned(fd, self.size)
         self.repair()
-        header: Any = np.frombuffer(self._pages, _HEADER, 1)[0]
+        header: Any = np.frombuffer(self.mapped, _HEADER, 1)[0]
         self.sections: Array = header["sections"]
         self._owners: Array = header["owners"][: (self.size - START) // self.granule]
 
@@ -159,9 +158,12 @@ class CacheFile:
 
     def claim(self, number: int, least: int) -> tuple[int, int] | None:
         """Return the start and end of a run of at least `least` bytes for one process to fill."""
+        run = None
         with contextlib.suppress(OSError), self._header():
-            return self._claim(number, least, max(least, min(8 << 20, (self.size - START) // 128)))
-        return None
+            run = self._claim(number, least, max(least, min(8 << 20, (self.size - START) // 128)))
+        if run and not self.on_disk:
+            make_huge(self.mapped, *run)
+        return run
 
     def _claim(self, number: int, least: int, wanted: int) -> tuple[int, int] | None:
         while (first := self._owners.tobytes().find(bytes(-(-least // self.granule)))) < 0:

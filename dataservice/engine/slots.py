@@ -8,7 +8,7 @@ import threading
 import time
 from dataclasses import dataclass
 
-from dataservice.engine.budget import free_pages, memory_file
+from dataservice.engine.memory_files import free_pages, memory_file
 from dataservice_client.arena import SERIAL, STRIDE, Arena
 
 _SLOTS = 1 << 16 if sys.platform == "linux" else 1024
