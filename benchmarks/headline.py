@@ -14,7 +14,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from benchmarks import racing
+from benchmarks import memory, racing
 from benchmarks.contestants import CORES
 from benchmarks.racing import Result, race, race_ours
 
@@ -37,7 +37,10 @@ TARGETS = [
     ("", "later", "dataservice, websocket", "tf.data, cached", None),
     ("Later epochs, normalised float32, HTTP", "later", "dataservice, float32", "torch, float32", 7),
     ("First epoch, while the cache fills", "first", HOST, TORCH, 1.1),
+    ("", "first", HOST, "tf.data, cached", None),
     ("", "first", HOST, "tf.data", None),
+    ("First epoch, with pages from the host", "first", "dataservice, host's pages", "torch, host's pages", 1.1),
+    ("", "first", "dataservice, host's pages", "tf.data, cached, host's pages", None),
     ("Cache off", "later", OFF, TORCH, 1.5),
     ("", "later", OFF, "tf.data", 1),
     ("Cache off, first epoch", "first", OFF, TORCH, None),
@@ -59,6 +62,7 @@ def entries(options: argparse.Namespace, notes: dict[str, float]) -> dict[str, C
     small = racing.copy_out(options.small, work / "small", 50_000)
     large = racing.large_photos(options.photos, work / "large", 256)
     off, ten, tiny = ["--cache-size", 0], {"epochs": 10}, {"work": "small", "batch": 256}
+    unbacked = {"prepare": memory.let_go, "epochs": 2}
 
     def ours(root: Path = photos, flags: Any = (), **more: Any) -> Callable[[], Result]:
         return lambda: race_ours(root, flags, **{"transport": "shared", **more})
@@ -83,6 +87,9 @@ def entries(options: argparse.Namespace, notes: dict[str, float]) -> dict[str, C
         "tf.data": peer("tf", **ten),
         "tf.data service": peer("tf-service", **ten),
         "DALI, CPU": peer("dali", **ten),
+        "dataservice, host's pages": ours(**unbacked),
+        "torch, host's pages": peer("torch", **unbacked),
+        "tf.data, cached, host's pages": peer("tf-cache", **unbacked),
         "dataservice, half cached": ours(flags=["--cache-size", racing.decoded_bytes(photos) // 2], **ten),
         "dataservice, disk cache": on_disk,
         "dataservice, float32": ours(work="float", transport="http", **ten),
@@ -157,12 +164,12 @@ def report(results: dict[str, Result], notes: dict[str, float], server: dict[str
             f"the disk gave {notes['disk'] / 1e9:.2f} GB/s to direct random reads."
         )
     if server:
-        memory = [size / 1e6 for size in server["memory"]]
+        held = [size / 1e6 for size in server["memory"]]
         facts += [
             f"A new client has its first batch after {server['warm'] * 1e3:.0f} ms from a warm cache, and after "
             f"{server['cold'] * 1e3:.0f} ms from a cold one (medians).",
-            f"Outside the cache, server and workers hold {memory[1]:.0f} MB (PSS) after 2 epochs, "
-            f"{memory[-1]:.0f} MB after 20, and {max(memory):.0f} MB at most.",
+            f"Outside the cache, server and workers hold {held[1]:.0f} MB (PSS) after 2 epochs, "
+            f"{held[-1]:.0f} MB after 20, and {max(held):.0f} MB at most.",
         ]
     parts.append("\n".join(f"- {fact}" for fact in facts))
     if server:

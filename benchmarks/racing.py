@@ -12,7 +12,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -22,6 +22,7 @@ import psutil
 from PIL import Image
 
 from benchmarks.contestants import CORES, CROP
+from benchmarks.memory import make_resident
 from tests.servers import Server
 
 
@@ -93,7 +94,15 @@ def memory_cap(pids: Sequence[int], size: int | None) -> Iterator[None]:
         group.rmdir()
 
 
-def race(python: Path | str, loader: str, root: Path, *, jobs: int = 1, **options: Any) -> Result:
+def race(
+    python: Path | str,
+    loader: str,
+    root: Path,
+    *,
+    jobs: int = 1,
+    prepare: Callable[[], None] = make_resident,
+    **options: Any,
+) -> Result:
     command = [str(python), str(Path(__file__).with_name("contestants.py")), loader, str(root)]
     command += [f"--{name}={value}" for name, value in options.items()]
     with contextlib.ExitStack() as stack:
@@ -113,6 +122,7 @@ def race(python: Path | str, loader: str, root: Path, *, jobs: int = 1, **option
 
         for run in runs:
             line(run, "ready")
+        prepare()
         for run in runs:
             print(file=run.stdin, flush=True)
         timed = [json.loads(line(run, "[{")) for run in runs]

@@ -23,6 +23,8 @@ from PIL import Image
 
 sys.path[0] = str(Path(__file__).resolve().parents[1])
 
+from benchmarks.memory import make_resident  # noqa: E402
+
 WORKERS = 2
 PHOTOS = 3000
 TOKENS = 1024
@@ -54,6 +56,7 @@ def register(server, name, kind, **args):
 
 def first_epoch(server, name, kind, **args):
     """Images a second, from before the data is indexed to the end of the first epoch."""
+    make_resident()
     began = time.perf_counter()
     with server.client(register(server, name, kind, **args), batch_size=64, shuffle=True, transforms=AUGMENT) as loader:
         assert sum(len(batch["image"]) for batch in loader) == PHOTOS
@@ -286,6 +289,7 @@ def run_peer(name, folder):
     def picture(data):
         return augment(decode_image(torch.frombuffer(bytearray(data), dtype=torch.uint8), "RGB"))
 
+    make_resident()
     began = time.perf_counter()
     if name == "datasets":
         rows = library.Dataset.from_parquet(f"{folder}/images.parquet").cast_column(
