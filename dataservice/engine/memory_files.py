@@ -45,7 +45,7 @@ def map_aligned(fd: int, size: int) -> Bytes:
         raise OSError(ctypes.get_errno(), f"cannot map {size} bytes: {os.strerror(ctypes.get_errno())}")
     memory = (ctypes.c_char * size).from_address(address)
     memory.owner = reserved  # type: ignore[attr-defined]
-    return np.frombuffer(memory, np.uint8)
+    return np.frombuffer(memoryview(memory), np.uint8)
 
 
 def make_huge(mapped: Bytes, start: int, end: int) -> None:

@@ -4,7 +4,7 @@ import numpy as np
 
 from dataservice.hashing import Indices
 from dataservice.transforms.compiling import inlined, inner
-from dataservice.transforms.simd import BLOCK, WORD, copy_word, mover, prefetch
+from dataservice.transforms.simd import BLOCK, WORD, copy_bytes, copy_word, mover, prefetch
 from dataservice.transforms.view import CONSTANT, EDGE, REFLECT, Axis
 from dataservice_client.wire import Bytes
 
@@ -14,6 +14,7 @@ SMALL_BYTES = 8192
 _COPY, _MIRROR_GREY, _MIRROR_COLOUR, _SPLIT, _MIRROR_AND_SPLIT = range(5)
 _move = mover((1, False, False), (1, True, False), (3, True, False), (3, False, True), (3, True, True))
 _ROWS_AHEAD, _BAND = 6, 64
+_LIBRARY_ROW, _LONG_ROW = 512, 2048  # Bytes from which memcpy is fastest, and from which the CPU fetches ahead itself.
 
 
 @inner
@@ -96,12 +97,17 @@ def copy(
         low = high = 0
     else:
         left = start + (xs.start + xs.offset + (1 - high if mirrored else low)) * channels
+        streams = way == _COPY and (count >= _LONG_ROW or count * ys.step == pitch)
         for y in range(height):
             row = _locate(ys, border, y)
             if row >= 0:
-                if height * pitch > SMALL_BYTES:
-                    prefetch(source, left + (row + _ROWS_AHEAD * ys.step) * pitch, (high - low) * channels)
-                _move(way, source, left + row * pitch, count, out, to + (y * width + low) * pixel_step, channel_step)
+                read, write = left + row * pitch, to + (y * width + low) * pixel_step
+                if height * pitch > SMALL_BYTES and not streams:
+                    prefetch(source, read + _ROWS_AHEAD * ys.step * pitch, (high - low) * channels)
+                if way == _COPY and count >= _LIBRARY_ROW:
+                    copy_bytes(source, read, count, out, write)
+                else:
+                    _move(way, source, read, count, out, write, channel_step)
 
     # The other columns go a byte at a time, in bands of rows that stay in the cache.
     if border == CONSTANT and low < high:

@@ -107,6 +107,11 @@ def copy_word(code: _Code, source: Any, start: Any, out: Any, to: Any) -> None:
 
 
 @_operation
+def copy_bytes(code: _Code, source: Any, start: Any, count: Any, out: Any, to: Any) -> None:
+    cgutils.raw_memcpy(code.b, code.at(out, to), code.at(source, start), count, 1)
+
+
+@_operation
 def transpose(code: _Code, source: Any, start: Any, pitch: Any, out: Any, to: Any, out_pitch: Any) -> None:
     """Turn LANES rows of BLOCK bytes into BLOCK rows of LANES bytes. A pitch is the distance between rows."""
     source, out = code.at(source, start), code.at(out, to)

@@ -131,6 +131,13 @@ def test_padding_is_as_numpy_does_it(padding, widths, shape, mode):
     np.testing.assert_array_equal(Pad(padding, padding_mode=mode)(noise(*shape), Draws(0)), expected)
 
 
+@pytest.mark.parametrize("width", [170, 171, 700])
+def test_long_rows_are_flipped_and_padded_as_numpy_does_it(width):
+    image = noise(9, width, 3)
+    assert np.array_equal(RandomVerticalFlip(1)(image, Draws(0)), image[::-1])
+    assert np.array_equal(Pad(2)(image, Draws(0)), np.pad(image, [(2, 2), (2, 2), (0, 0)]))
+
+
 def test_negative_padding_crops_first():
     assert Pad([-2, 0, 3, 0], padding_mode="reflect")(np.uint8([[1, 2, 3, 4]]), Draws(0)).tolist() == [[3, 4, 3, 4, 3]]
 
