@@ -86,11 +86,8 @@ def soak(folder, options):
         f"{early[0]:.0f} → {late[0]:.0f} MiB in the processes, {early[1]:.0f} → {late[1]:.0f} MiB of batches, "
         f"{early[2]:.0f} → {late[2]:.0f} descriptors"
     )
-    yield (
-        f"Soak, {options.minutes:g} minutes",
-        found,
-        sum(late[:2]) < sum(early[:2]) * 1.05 and late[2] < early[2] * 1.1,
-    )
+    flat = all(after <= before * 1.05 for before, after in zip(early, late, strict=True))
+    yield f"Soak, {options.minutes:g} minutes", found, flat
 
 
 def _latency(what, server, work):

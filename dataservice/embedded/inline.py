@@ -53,8 +53,7 @@ class CallingProcess(Worker):
         with _turn, preserved_globals():
             job = self.job("")
             self.outline, self.pipeline = job.outline(), job.pipeline
-        # A job and its schedule refer to each other, and would keep the cache mapped until a collection.
-        weakref.finalize(self, vars(job).clear).atexit = False
+        weakref.finalize(self, job.close).atexit = False
 
     def _initialise(self, function: Callable[[int], None], source: Source, seed: int) -> None:
         """There is no worker to initialise, as in torch."""

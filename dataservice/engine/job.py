@@ -57,6 +57,10 @@ class Job:
         self.failure: DataServiceError | None = None
         """What stopped the last task, with its cause, for a caller in this process."""
 
+    def close(self) -> None:
+        """Let go of the order and the dataset now: they refer back to the job, and a collection may be far off."""
+        vars(self).clear()
+
     def _lengths(self, field: str | None) -> Array:
         from dataservice.engine.lengths import sample_lengths
 

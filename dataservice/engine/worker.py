@@ -43,7 +43,8 @@ class Worker:
     def learn(self, key: str, recipe: Recipe, forget: Sequence[str] = ()) -> None:
         for old in forget:
             self._recipes.pop(old, None)
-            self._jobs.pop(old, None)
+            if job := self._jobs.pop(old, None):
+                job.close()
         self._recipes[key] = recipe
 
     def job(self, key: str) -> Job:

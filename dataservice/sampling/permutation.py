@@ -86,16 +86,17 @@ def _permutation(key: int, size: int) -> Callable[[Indices], Indices]:
     return lambda values: _feistel(values, size, grid, lambda turn, lines, _: tables[turn].take(lines), _ROUNDS)
 
 
+def _pass_keys(key: int, first: int, later: Indices | None = None) -> Keys:
+    numbers = np.zeros(1, np.uint64) if later is None else later.astype(np.uint64)
+    return hashing.derive(key, numbers + np.uint64(first % (1 << 64)))
+
+
 class Passes:
     """Endless passes over the integers below `size`, each in a new order."""
 
     def __init__(self, key: int, size: int) -> None:
         self._key, self._size = key, size
-        self._pass = functools.lru_cache(2)(lambda number: _permutation(int(self._keys(number)[0]), size))
-
-    def _keys(self, first: int, later: Indices | None = None) -> Keys:
-        numbers = np.zeros(1, np.uint64) if later is None else later.astype(np.uint64)
-        return hashing.derive(self._key, numbers + np.uint64(first % (1 << 64)))
+        self._pass = functools.lru_cache(2)(lambda number: _permutation(int(_pass_keys(key, number)[0]), size))
 
     def first(self, positions: Indices) -> Indices:
         """Return the values at positions that all lie in the first pass."""
@@ -110,9 +111,9 @@ class Passes:
         if (later == later[0]).all():
             return self._pass(first + int(later[0]))(values)
         if self._size > _SORTED:
-            return _feistel(values, self._size, _grid(self._size), _keyed(self._keys(first, later)), _ROUNDS)
+            return _feistel(values, self._size, _grid(self._size), _keyed(_pass_keys(self._key, first, later)), _ROUNDS)
         for begin in range(0, len(values), _CHUNK):
             chunk = slice(begin, begin + _CHUNK)
             numbers, which = np.unique(later[chunk], return_inverse=True)
-            values[chunk] = _sorted(self._keys(first, numbers), self._size)[which, values[chunk]]
+            values[chunk] = _sorted(_pass_keys(self._key, first, numbers), self._size)[which, values[chunk]]
         return values

@@ -251,3 +251,17 @@ def test_overload_is_a_503_with_retry_after_which_the_client_waits_out(serve, th
         assert uploads[-1].recv(12) == b"HTTP/1.1 503"
         assert status_bytes(server.process.pid, "RssAnon") - before < 200 * MIB
         assert len(list(server.client("demo", batch_size=100))) == 5
+
+
+def test_a_worker_does_not_keep_the_orders_of_loaders_that_have_gone(serve_code):
+    server = serve_code({"datasets": {"rows": hazard("Rows", length=1 << 16)}}, workers=1)
+    (worker,) = server.worker_pids()
+
+    def memory_after(seeds):
+        for seed in seeds:
+            with server.client("rows", shuffle=True, seed=seed) as loader:
+                next(iter(loader))
+        return status_bytes(worker, "RssAnon")
+
+    settled = memory_after(range(40))
+    assert memory_after(range(40, 140)) - settled < 10 * MIB  # Each order is half a MiB.
