@@ -36,8 +36,10 @@ def test_the_image_and_its_boxes_are_as_in_torchvision(name, args, size):
     boxes = np.float32([[0, 0, size[1], size[0]], [2.5, 3, 11, 19.25]])
     theirs = getattr(v2, name)(**args)
     ours = getattr(flips if "Flip" in name else geometry, name)(**args)({"image": pixels, "boxes": boxes}, Draws(0))
-    np.testing.assert_array_equal(ours["image"], theirs(Image.fromarray(pixels)))
-    if "padding_mode" not in args:  # With one, torchvision refuses boxes.
+    if "padding_mode" in args:  # With one, torchvision refuses boxes, and fails to crop a Pillow image.
+        np.testing.assert_array_equal(ours["image"], theirs(torch.tensor(pixels).permute(2, 0, 1)).permute(1, 2, 0))
+    else:
+        np.testing.assert_array_equal(ours["image"], theirs(Image.fromarray(pixels)))
         moved = theirs(tv_tensors.BoundingBoxes(boxes, format="XYXY", canvas_size=size))
         # Where CenterCrop pads by an odd amount, torchvision's boxes can be a pixel off its image.
         pads = name == "CenterCrop" and np.greater(args["size"], size).any()
