@@ -7,6 +7,8 @@ asked for one batch at a time, so it has no prefetch. The run takes about five m
 """
 
 import argparse
+import contextlib
+import http.client
 import itertools
 import json
 import os
@@ -17,11 +19,11 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-import httpx
 import numpy as np
 
 from benchmarks import sources, transforms
 from dataservice import DataLoader
+from dataservice_client.buffers import Buffers
 from tests.servers import Server
 from tests.sources.making import npy, write
 
@@ -90,9 +92,17 @@ def streamed(loader: Any, *, warm: bool = False) -> float:
 
 
 def routed(server: Server) -> float:
-    with httpx.Client(base_url=server.url) as http:
-        paths = (f"/loaders/timed/batches/{step % 4}?epoch={step // 4}" for step in itertools.count())
-        return cost(http.get(path).raise_for_status() for path in paths)
+    """Read into reused memory, as the other interfaces do: joining a large body costs more than serving it."""
+    buffers = Buffers()
+
+    def get(step: int) -> None:
+        connection.request("GET", f"/loaders/timed/batches/{step % 4}?epoch={step // 4}")
+        with connection.getresponse() as reply:
+            assert reply.status == 200, reply.read()
+            reply.readinto(buffers.take(reply.length))
+
+    with contextlib.closing(http.client.HTTPConnection("127.0.0.1", server.port)) as connection:
+        return cost(map(get, itertools.count()))
 
 
 def main() -> None:
