@@ -128,6 +128,7 @@ class Loading:
         """Decode rows into the cache, for the worker that is making their batch to find there."""
         if self._section and self._section.admits():
             missing = rows.select(self._section.entries(rows.indices) <= SOUND)
+            self.prefetch(missing.indices)
             missing.map(lambda row, index, _: self.decode(index, self.source.read(index), None) and None)
 
     def _look_ahead(self) -> None:

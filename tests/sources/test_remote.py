@@ -1,11 +1,16 @@
 import multiprocessing
 import threading
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import numpy as np
 import pytest
 
+from dataservice.engine.cache import SOUND
+from dataservice.engine.cache_file import CacheFile
+from dataservice.engine.loading import Loading
+from dataservice.engine.rows import Faults, Rows
 from dataservice.sources import buckets, web
 from dataservice_client.errors import AccessDenied, ConfigError, DatasetChanged, StorageError
 from tests.sources.making import TYPES, at, build, formats, npy, png, rows, shard, write
@@ -106,6 +111,16 @@ def test_prefetched_samples_are_fetched_together_in_ranges_and_once(served, cont
     source.prefetch(np.arange(20))
     assert [row["image"] for row in rows(source)] == list(range(20))
     assert len({span for _, span in site.requests}) == len(site.requests) == 20
+
+
+def test_a_worker_that_helps_with_a_first_batch_fetches_its_part_together(served, context):
+    site, url = served
+    source, indices = build(context, "WebDataset", path=url), np.arange(20)
+    loading = Loading(source, [], CacheFile.in_memory(1 << 20), Counter())
+    site.barrier = threading.Barrier(20)
+    with loading.held():
+        loading.fill(Rows(indices, indices, indices, [None] * 20, Faults("shard", source, skip=False)))
+    assert not site.barrier.broken and loading._section.entries(indices).min() > SOUND
 
 
 def test_a_forked_worker_reads_after_its_parent_has(served, context):
