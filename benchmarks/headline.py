@@ -2,7 +2,7 @@
 
     python -m benchmarks.headline --photos IMAGE_FOLDER --small IMAGE_FOLDER_32x32 --peers FOLDER [--write]
 
-benchmarks/environments.sh makes the peers' folder. Run it on a quiet Linux machine; it takes about 12 minutes.
+benchmarks/environments.sh makes the peers' folder. Run it on a quiet Linux machine; a round takes about 14 minutes.
 """
 
 import argparse

@@ -174,6 +174,7 @@ def latency_and_memory(root: Path) -> dict[str, Any]:
     def first_batches(server: Server, seeds: range) -> float:
         times = []
         for seed in seeds:
+            make_resident()
             began = time.perf_counter()
             with server.client("images", seed=seed, **options) as loader:
                 next(iter(loader))

@@ -176,6 +176,8 @@ def scaling(work, _):
 
 
 def photographs(work, options):
+    import psutil
+
     from tests.servers import Server
     from tests.sources.making import write
     from tests.sources.stores import Seaweed, s3_environment
@@ -192,11 +194,11 @@ def photographs(work, options):
     write(work / "warm", dict(list(loose.items())[:256]))
     write(work, packed(images))
 
-    def measure_once(name, kind, env=None, **args):
+    def measure_once(name, kind, env=None, workers=WORKERS, **args):
         flags = f"--data-root={work}", "--data-root=s3://data"
         shutil.rmtree(work / "server", ignore_errors=True)
         os.sync()
-        with Server(work / "server", None, *flags, workers=WORKERS, env=env) as server:
+        with Server(work / "server", None, *flags, workers=workers, env=env) as server:
             warm = register(server, "warm", "ImageFolder", root=str(work / "warm"))
             with server.client(warm, batch_size=64, transforms=AUGMENT) as loader:
                 list(loader)
@@ -215,6 +217,7 @@ def photographs(work, options):
         if not shutil.which("weed"):
             return
         (work / "seaweed").mkdir()
+        cores = sorted(os.sched_getaffinity(0))
         seaweed = Seaweed(work / "seaweed", shutil.which("weed"))
         with socket.create_server(("127.0.0.1", 0), backlog=1024) as listener:
             command = [sys.executable, __file__, "--delay", str(listener.fileno()), str(seaweed.port)]
@@ -222,10 +225,21 @@ def photographs(work, options):
             env = s3_environment(f"http://127.0.0.1:{listener.getsockname()[1]}")
         try:
             url = seaweed.put("loose", loose)
-            local = measure("disk", "ImageFolder", root=str(work / "loose"))
-            remote = measure("s3", "ImageFolder", env, root=url)
-            yield compared("ImageFolder on S3, 30 ms added", remote, "local disk", local, "0.7×")
+
+            def against_disk(case, workers):
+                local = measure("disk", "ImageFolder", None, workers, root=str(work / "loose"))
+                remote = measure("s3", "ImageFolder", env, workers, root=url)
+                return compared(f"S3, 30 ms added, {case}", remote, "local disk", local, "0.7×")
+
+            yield against_disk("the store on the same cores", WORKERS)
+            # A real store takes none of its reader's CPU.
+            for process in (seaweed.process, proxy):
+                for thread in psutil.Process(process.pid).threads():
+                    os.sched_setaffinity(thread.id, cores[1:])
+            os.sched_setaffinity(0, cores[:1])
+            yield against_disk("one core each for us and the store", 1)
         finally:
+            os.sched_setaffinity(0, cores)
             proxy.kill()
             proxy.wait()
             seaweed.stop()
