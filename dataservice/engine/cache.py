@@ -29,8 +29,8 @@ MISS: Any = object()
 
 class Section:
     def __init__(self, file: CacheFile, key: str, length: int, cpus: int = 1) -> None:
-        # New pages cost half as much through `pwrite`, which also survives a full disk. But it holds the file's lock,
-        # for which more than a few workers would queue.
+        # Small pages cost half as much through `pwrite`, which also survives a full disk. But it holds the file's
+        # lock, for which more than a few workers would queue.
         self._through_mapping = not file.on_disk and cpus > 4
         self._file, self._key, self._length = file, key.encode(), length
         self._number, self._generation = 0, -1
